@@ -1,0 +1,155 @@
+"""Files on a local or mounted disk."""
+
+import contextlib
+import errno
+import glob
+import os
+import secrets
+import threading
+from collections.abc import Iterator, Sequence
+from typing import BinaryIO
+
+from shardflow.errors import MissingFileError, ShardflowError, StorageError
+from shardflow.storage.counters import Counters
+from shardflow.storage.ranges import cut_short
+
+MAX_OPEN_FILES = 128
+_LARGE_READ = 1 << 26
+
+
+def _explain(error: OSError, verb: str, path: str) -> StorageError:
+    missing = verb == "read" and error.errno in (errno.ENOENT, errno.ENOTDIR)
+    return (MissingFileError if missing else StorageError)(
+        f"Cannot {verb} {path}: {error.strerror or error}."
+    )
+
+
+@contextlib.contextmanager
+def _explained(verb: str, path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, ShardflowError):
+            raise
+        raise _explain(error, verb, path) from error
+
+
+class _Descriptor:
+    """Closes with its last reference, so leaving the table never closes it under a reader."""
+
+    __slots__ = ("number",)
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+    def __del__(self, close=os.close) -> None:  # type: ignore[no-untyped-def]  # `os` may be gone at exit
+        close(self.number)
+
+
+class LocalRead:
+    """Reads when its result is asked for, in the thread that asks."""
+
+    __slots__ = ("_files", "_path", "_start", "_stop")
+
+    def __init__(self, files: "LocalFiles", path: str, start: int, stop: int) -> None:
+        self._files = files
+        self._path = path
+        self._start = start
+        self._stop = stop
+
+    def result(self) -> bytes:
+        files, start, size = self._files, self._start, self._stop - self._start
+        try:
+            descriptor = files.descriptors.get(self._path) or files.open_descriptor(self._path)
+            # pread allocates first, and a damaged index can ask for any size.
+            if size > _LARGE_READ and os.fstat(descriptor.number).st_size < self._stop:
+                raise cut_short(self._path, self._stop)
+            data = os.pread(descriptor.number, size, start)
+            while len(data) < size:
+                more = os.pread(descriptor.number, size - len(data), start + len(data))
+                if not more:
+                    raise cut_short(self._path, self._stop)
+                data += more
+        except OSError as error:
+            raise _explain(error, "read", self._path) from error
+        files.counters.requests += 1
+        files.counters.bytes += size
+        return data
+
+    def done(self) -> bool:
+        return True
+
+    def cancel(self) -> bool:
+        return False
+
+
+class LocalFiles:
+    def __init__(self, counters: Counters) -> None:
+        self.counters = counters
+        self.descriptors: dict[str, _Descriptor] = {}
+        self._lock = threading.Lock()
+
+    def open_descriptor(self, path: str) -> _Descriptor:
+        descriptor = _Descriptor(os.open(path, os.O_RDONLY))
+        with self._lock:
+            self.descriptors[path] = descriptor
+            if len(self.descriptors) > MAX_OPEN_FILES:
+                del self.descriptors[next(iter(self.descriptors))]
+        return descriptor
+
+    def _forget(self, path: str) -> None:
+        with self._lock:
+            self.descriptors.pop(path, None)
+
+    def read(self, path: str) -> bytes:
+        with _explained("read", path), open(path, "rb") as file:
+            data = file.read()
+        self.counters.requests += 1
+        self.counters.bytes += len(data)
+        return data
+
+    def describe(self, path: str) -> tuple[int, str]:
+        """The file's size, and a mark that changes when it is rewritten."""
+        with _explained("read", path):
+            status = os.stat(path)
+        return status.st_size, str(status.st_mtime_ns)
+
+    def list(self, folder: str) -> Sequence[str]:
+        with contextlib.suppress(MissingFileError), _explained("read", folder), os.scandir(folder) as entries:
+            return [entry.path for entry in entries if not entry.is_dir()]
+        return []
+
+    def glob(self, pattern: str) -> Sequence[str]:
+        return [path for path in glob.glob(pattern, recursive=True) if not os.path.isdir(path)]
+
+    def remove(self, path: str) -> None:
+        with _explained("remove", path), contextlib.suppress(FileNotFoundError):
+            os.remove(path)
+        self._forget(path)
+
+    def open(self, path: str) -> BinaryIO:
+        with _explained("read", path):
+            return open(path, "rb")
+
+    @contextlib.contextmanager
+    def create(self, path: str) -> Iterator[BinaryIO]:
+        folder = os.path.dirname(path)
+        # Several processes may write one path at once, so each has a name of its own.
+        partial = os.path.join(folder, f".{secrets.token_hex(8)}.partial")
+        with _explained("write", path):
+            os.makedirs(folder, exist_ok=True)
+            try:
+                with open(partial, "xb") as file:
+                    yield file
+                    file.flush()
+                    os.fsync(file.fileno())
+                os.replace(partial, path)
+            except BaseException:
+                with contextlib.suppress(OSError):
+                    os.remove(partial)
+                raise
+        self._forget(path)
+
+    def write(self, path: str, data: bytes) -> None:
+        with self.create(path) as file:
+            file.write(data)
