@@ -1,0 +1,82 @@
+"""Still pictures, told apart by their bytes and not by their names."""
+
+import io
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from shardflow.codecs import jpeg
+from shardflow.errors import BadDataError
+from shardflow.sample import Size
+
+EXTENSIONS = frozenset(
+    ["jpg", "jpeg", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff", "avif", "ppm", "pgm", "pbm"]
+)
+MAX_PIXELS = 178_956_970  # where Pillow stops too
+
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM")
+_WIDE_MODES = ("I", "I;16", "I;16B", "I;16L")
+_TOO_LARGE = f"the picture is larger than the limit of {MAX_PIXELS:,} pixels"
+
+
+def probe(data: bytes) -> Size:
+    """The upright size. Checks, without decoding, that the file is whole."""
+    if header := jpeg.plain_header(data):
+        if header.height * header.width > MAX_PIXELS:
+            raise BadDataError(_TOO_LARGE)
+        if data.rfind(b"\xff\xd9") > header.scan_offset:
+            return header.height, header.width
+        raise BadDataError("the JPEG is cut short")
+    with _opened(data) as image:
+        width, height = image.size
+        if image.format == "PNG" and b"eXIf" not in data and "xmp" not in image.info:
+            image.verify()  # asking a PNG for its EXIF would decode it
+            return height, width
+        image.load()
+        turned = image.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
+        return (image.width, image.height) if turned else (image.height, image.width)
+
+
+def decode_rgb(
+    data: bytes | memoryview, *, reduction: int = 1, rows: int | None = None
+) -> tuple[np.ndarray, int]:
+    """Upright uint8 [H, W, 3 or 4], a fourth channel being unused, and the factor by which it was reduced.
+
+    Where the format makes it cheap, the picture is `reduction` times smaller and ends soon after `rows`.
+    """
+    header = jpeg.plain_header(data)
+    if header and (pixels := jpeg.decode(data, header, reduction, rows)) is not None:
+        return pixels, reduction
+    with _opened(data) as image:
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode in _WIDE_MODES:
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if image.mode == "P":
+            image = image.convert("RGBA")  # Pillow warns on going from a transparent palette to RGB
+        return np.array(image if image.mode in ("RGB", "RGBA") else image.convert("RGB")), 1
+
+
+def decode_values(data: bytes | memoryview) -> np.ndarray:
+    """The stored numbers, upright, as [H, W] or [H, W, 3]. A palette gives its indices."""
+    with _opened(data) as image:
+        if image.format == "PNG" and data[24] == 16 and image.mode not in _WIDE_MODES:
+            raise BadDataError("a 16-bit PNG with several channels cannot be read exactly; store it as npy")
+        ImageOps.exif_transpose(image, in_place=True)
+        narrower = {"1": "L", "LA": "L", "RGBA": "RGB", "CMYK": "RGB"}.get(image.mode)
+        return np.array(image.convert(narrower) if narrower else image)
+
+
+@contextmanager
+def _opened(data: bytes | memoryview) -> Iterator[Image.Image]:
+    try:
+        with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
+            yield image
+    except Image.DecompressionBombError:
+        raise BadDataError(_TOO_LARGE) from None
+    except Image.UnidentifiedImageError:
+        raise BadDataError(f"it is not a picture in any of these formats: {', '.join(_FORMATS)}") from None
+    except (OSError, SyntaxError, ValueError, EOFError, IndexError, struct.error) as error:
+        raise BadDataError(f"the picture is damaged ({error})") from None

@@ -1,0 +1,194 @@
+"""Writes samples into a tar and its index file, and gathers finished shards into a dataset."""
+
+import json
+import mmap
+import os
+import tarfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+from shardflow.errors import BadDataError, UsageError
+from shardflow.sample import Field, Kinds, parse_kinds
+from shardflow.shards.columns import common_schema, conform
+from shardflow.shards.index_file import IndexBuilder, Receipt
+from shardflow.shards.layout import Layout
+from shardflow.shards.manifest import Manifest, Shard, index_path
+from shardflow.shards.names import METADATA, SCHEMA_MEMBER, escape_key, escape_name, unescape
+from shardflow.shards.record import Probed, Record, probe
+from shardflow.storage import Storage, join
+
+_MAP_FROM_BYTES = 64 << 20
+_TABLE_BYTES = 64 << 20
+_TABLE_ROWS = 1_000_000
+
+
+class Encoded(NamedTuple):
+    """A member that is already in memory."""
+
+    extension: str
+    data: bytes
+
+
+Content = Path | Encoded
+
+
+@dataclass
+class Sample:
+    """One video, picture, scene or record, ready to be stored.
+
+    A field is a file or `Encoded` bytes; a list of them, one per frame; or a dict of them by view id.
+    """
+
+    key: str
+    fields: dict[str, Content | Sequence[Content] | Mapping[str, Content]]
+    metadata: dict[str, Any] = field(default_factory=dict)  # JSON values; they become fields of the item
+    kinds: Kinds = field(default_factory=dict)  # fields left out are opaque
+
+
+class TarWriter:
+    """Appends samples to an open file. A sample that cannot be read raises, and leaves the tar as it was."""
+
+    def __init__(self, file: BinaryIO, schema: Kinds, info: Mapping[str, Any]) -> None:
+        self._file, self._size = file, 0
+        self._fields = {name: str(declared) for name, declared in parse_kinds(schema).items()}
+        self._layout = Layout(schema)
+        self._index = IndexBuilder()
+        self._append(SCHEMA_MEMBER, json.dumps({"fields": self._fields, "info": info}).encode())
+
+    def add(self, sample: Sample) -> None:
+        if not sample.key:
+            raise UsageError("a sample has an empty key; give every sample one.")
+        with ExitStack() as open_files:
+            members = [_read(suffix, content, open_files) for suffix, content in self._members(sample)]
+            key = escape_key(sample.key)
+            placed = [(self._append(f"{key}.{entry.suffix}", data), entry) for entry, data in members]
+        record = Record.of(sample.key, placed, frame_rate(sample.metadata))
+        self._index.add(record, self._layout, sample.metadata)
+
+    def finish(self, path: str, notes: dict[str, Any] | None = None) -> tuple[Shard, bytes]:
+        """End the tar. Returns its manifest entry and its index file."""
+        end = bytes(2 * tarfile.BLOCKSIZE)
+        self._file.write(end)
+        return self._index.finish(path, self._size + len(end), self._fields, notes)
+
+    def _members(self, sample: Sample) -> Iterator[tuple[str, Content]]:
+        # Metadata goes first, beside the start of the footage, so that one request often gets both.
+        yield METADATA, Encoded(METADATA, json.dumps(sample.metadata).encode())
+        for name, value in sample.fields.items():
+            axis = (self._layout.schema or {}).get(name, Field()).axis
+            if name == METADATA or not name or "." in name:
+                raise UsageError(
+                    f"a field cannot be named {name!r}; choose a name without dots, other than json."
+                )
+            if isinstance(value, Path | Encoded) and axis != "view":
+                parts = {"": value}
+            elif isinstance(value, Mapping) and axis == "view":
+                parts = {f"{escape_name(view)}.": content for view, content in value.items()}
+            elif isinstance(value, Sequence) and axis == "time":
+                parts = {f"{number:06d}.": content for number, content in enumerate(value)}
+            else:
+                raise UsageError(
+                    f"field {name!r} of {sample.key!r} does not fit its kind; "
+                    "a list of frames needs a kind such as picture/time, and a dict of views picture/view."
+                )
+            for infix, content in parts.items():
+                yield f"{escape_name(name)}.{infix}{_extension(content)}", content
+
+    def _append(self, name: str, data: Any) -> int:
+        """Write one member, and return where its bytes start."""
+        entry = tarfile.TarInfo(name)
+        entry.size, entry.mode = len(data), 0o444
+        header = entry.tobuf(tarfile.PAX_FORMAT, "utf-8")
+        padding = bytes(-entry.size % tarfile.BLOCKSIZE)
+        self._file.write(header)
+        self._file.write(data)
+        self._file.write(padding)
+        start = self._size + len(header)
+        self._size = start + entry.size + len(padding)
+        return start
+
+
+def frame_rate(metadata: Mapping[str, Any]) -> float | None:
+    fps = metadata.get("fps")
+    return float(fps) if isinstance(fps, int | float) and fps > 0 else None
+
+
+def _extension(content: Content) -> str:
+    extension = content.extension if isinstance(content, Encoded) else content.suffix[1:]
+    parts = [escape_name(part) for part in (extension.lower() or "bin").split(".")]
+    return ".".join(["bin", *parts] if parts[0].isdigit() else parts)  # digits would read as a frame number
+
+
+def _read(suffix: str, content: Content, open_files: ExitStack) -> tuple[Probed, Any]:
+    data: Any
+    try:
+        if isinstance(content, Encoded):
+            data = content.data
+        else:
+            with open(content, "rb", buffering=0) as file:
+                if os.fstat(file.fileno()).st_size < _MAP_FROM_BYTES:
+                    data = file.readall()
+                else:
+                    data = open_files.enter_context(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        return probe(suffix, data, strict=True), data
+    except (OSError, BadDataError) as error:
+        name = content if isinstance(content, Path) else f"field {unescape(suffix)}"
+        raise BadDataError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def write_shard(
+    storage: Storage,
+    folder: str,
+    path: str,
+    samples: Iterable[Sample],
+    schema: Kinds,
+    info: Mapping[str, Any] | None = None,
+) -> Shard:
+    """Write one tar and then its index file, whose presence shows that the shard is finished."""
+    with storage.create(join(folder, path)) as file:
+        writer = TarWriter(file, schema, info or {})
+        for sample in samples:
+            writer.add(sample)
+        shard, index_file = writer.finish(path)
+    storage.write(join(folder, index_path(path)), index_file)
+    return shard
+
+
+def gather(storage: Storage, folder: str, receipts: Iterable[Receipt], manifest: Manifest) -> Manifest:
+    """Write the planning tables of finished shards. Returns `manifest` with them added, for you to write."""
+    shards, tables = list(manifest.shards), list(manifest.tables)
+    fields = manifest.fields
+    waiting: list[pa.Table] = []
+    rows = size = 0
+
+    def flush() -> None:
+        schema = common_schema(table.schema for table in waiting)
+        sink = pa.BufferOutputStream()
+        pq.write_table(
+            pa.concat_tables(conform(table, schema) for table in waiting), sink, compression="zstd"
+        )
+        data = sink.getvalue().to_pybytes()
+        # Named by content, so that a job which is reading an earlier version never meets a changed file.
+        tables.append(f"index/samples-{len(tables):05d}-{xxhash.xxh3_64_hexdigest(data)[:8]}.parquet")
+        storage.write(join(folder, tables[-1]), data)
+        waiting.clear()
+
+    for receipt in receipts:
+        shards.append(receipt.shard)
+        waiting.append(receipt.rows)
+        if receipt.fields is not None:
+            fields = (fields or {}) | receipt.fields
+        rows, size = rows + receipt.rows.num_rows, size + receipt.rows.nbytes
+        if rows >= _TABLE_ROWS or size >= _TABLE_BYTES:
+            flush()
+            rows = size = 0
+    if waiting:
+        flush()
+    return Manifest(shards, tables, fields, manifest.info)
