@@ -2,12 +2,15 @@
 
 import contextlib
 import errno
+import fcntl
 import glob
+import io
 import os
-import secrets
 import threading
 from collections.abc import Iterator, Sequence
-from typing import BinaryIO
+from typing import Any, BinaryIO
+
+import xxhash
 
 from shardflow.errors import MissingFileError, ShardflowError, StorageError
 from shardflow.storage.counters import Counters
@@ -25,7 +28,7 @@ def _explain(error: OSError, verb: str, path: str) -> StorageError:
 
 
 @contextlib.contextmanager
-def _explained(verb: str, path: str) -> Iterator[None]:
+def explained(verb: str, path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -102,7 +105,7 @@ class LocalFiles:
             self.descriptors.pop(path, None)
 
     def read(self, path: str) -> bytes:
-        with _explained("read", path), open(path, "rb") as file:
+        with explained("read", path), open(path, "rb") as file:
             data = file.read()
         self.counters.requests += 1
         self.counters.bytes += len(data)
@@ -110,12 +113,12 @@ class LocalFiles:
 
     def describe(self, path: str) -> tuple[int, str]:
         """The file's size, and a mark that changes when it is rewritten."""
-        with _explained("read", path):
+        with explained("read", path):
             status = os.stat(path)
         return status.st_size, str(status.st_mtime_ns)
 
     def list(self, folder: str) -> Sequence[str]:
-        with contextlib.suppress(MissingFileError), _explained("read", folder), os.scandir(folder) as entries:
+        with contextlib.suppress(MissingFileError), explained("read", folder), os.scandir(folder) as entries:
             return [entry.path for entry in entries if not entry.is_dir()]
         return []
 
@@ -123,33 +126,63 @@ class LocalFiles:
         return [path for path in glob.glob(pattern, recursive=True) if not os.path.isdir(path)]
 
     def remove(self, path: str) -> None:
-        with _explained("remove", path), contextlib.suppress(FileNotFoundError):
+        with explained("remove", path), contextlib.suppress(FileNotFoundError):
             os.remove(path)
         self._forget(path)
 
     def open(self, path: str) -> BinaryIO:
-        with _explained("read", path):
+        with explained("read", path):
             return open(path, "rb")
 
     @contextlib.contextmanager
     def create(self, path: str) -> Iterator[BinaryIO]:
-        folder = os.path.dirname(path)
-        # Several processes may write one path at once, so each has a name of its own.
-        partial = os.path.join(folder, f".{secrets.token_hex(8)}.partial")
-        with _explained("write", path):
-            os.makedirs(folder, exist_ok=True)
+        with explained("write", path):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            partial, descriptor = _claim_partial(path)
+        with writer(descriptor, path) as file:
             try:
-                with open(partial, "xb") as file:
-                    yield file
+                yield file
+                with explained("write", path):
                     file.flush()
-                    os.fsync(file.fileno())
-                os.replace(partial, path)
+                    os.fsync(descriptor)
+                    os.replace(partial, path)
             except BaseException:
                 with contextlib.suppress(OSError):
                     os.remove(partial)
                 raise
         self._forget(path)
 
-    def write(self, path: str, data: bytes) -> None:
-        with self.create(path) as file:
-            file.write(data)
+
+def _claim_partial(path: str) -> tuple[str, int]:
+    """An empty file beside `path`: the one a killed run on this machine left, unless it is in use."""
+    folder, name = os.path.split(path)
+    usual = os.path.join(
+        folder, f".{xxhash.xxh3_64_hexdigest(os.fsencode(os.uname().nodename + name))}.partial"
+    )
+    descriptor = os.open(usual, os.O_WRONLY | os.O_CREAT, 0o666)
+    with contextlib.suppress(OSError):
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if os.path.samestat(os.fstat(descriptor), os.stat(usual)):  # its last writer may just have renamed it
+            os.ftruncate(descriptor, 0)
+            return usual, descriptor
+    os.close(descriptor)
+    spare = os.path.join(folder, f".{os.urandom(8).hex()}.partial")
+    return spare, os.open(spare, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+
+
+class _NamedWrites(io.FileIO):
+    """Names the destination in write errors, and so leaves the caller's own OSErrors as they are."""
+
+    destination: str
+
+    def write(self, data: Any, /) -> int:
+        with explained("write", self.destination):
+            return super().write(data)
+
+
+@contextlib.contextmanager
+def writer(descriptor: int, destination: str) -> Iterator[BinaryIO]:
+    """A buffered file over a descriptor, which it closes. What the caller has not flushed is dropped."""
+    with _NamedWrites(descriptor, "wb") as raw:
+        raw.destination = destination
+        yield io.BufferedWriter(raw, 1 << 18)

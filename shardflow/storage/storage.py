@@ -6,6 +6,7 @@ import builtins
 import functools
 import glob
 import os
+import threading
 import weakref
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
@@ -48,7 +49,8 @@ class Storage:
     def _start_afresh(self) -> None:
         self.counters = Counters()
         self._local = LocalFiles(self.counters)
-        self._clients: dict[str, RemoteFiles] = {}
+        self._remote_files: RemoteFiles | None = None
+        self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(Storage, retry=self.retry), (self._options, self.cache)
@@ -57,11 +59,12 @@ class Storage:
         return f"Storage(options=<{len(self._options)} hidden>, cache={self.cache!r})"
 
     def _remote(self) -> RemoteFiles:
-        if not self._clients:
-            from shardflow.storage.remote import RemoteFiles  # asyncio and fsspec are slow to import
+        with self._lock:
+            if self._remote_files is None:
+                from shardflow.storage.remote import RemoteFiles  # asyncio and fsspec are slow to import
 
-            self._clients.setdefault("", RemoteFiles(self._options, self.cache, self.retry, self.counters))
-        return self._clients[""]
+                self._remote_files = RemoteFiles(self._options, self.cache, self.retry, self.counters)
+            return self._remote_files
 
     def _route(self, url: Location) -> tuple[LocalFiles | RemoteFiles, str]:
         url = normalize(url)
@@ -82,6 +85,11 @@ class Storage:
             if not is_local(url):
                 return self._remote().fetch(url, start, stop, version, whole)
         return LocalRead(self._local, url, start, stop)
+
+    def evict(self, url: str, start: int, stop: int, *, version: str = "") -> None:
+        """Drop a range from the cache, so that bytes that failed their checksum are not served again."""
+        if not is_local(url):
+            self._remote().evict(url, start, stop, version)
 
     def read(self, url: Location) -> bytes:
         """All of a small file, never from the cache."""
@@ -125,8 +133,8 @@ class Storage:
         return files.create(url)
 
     def write(self, url: Location, data: bytes) -> None:
-        files, url = self._route(url)
-        files.write(url, data)
+        with self.create(url) as file:
+            file.write(data)
 
     def expand(self, patterns: Location | Iterable[Location]) -> builtins.list[str]:
         """The URLs that brace patterns and globs stand for, in the order given; each glob's are sorted."""
@@ -157,7 +165,7 @@ _inherited: list[object] = []
 
 def _after_fork() -> None:
     for storage in _storages:
-        _inherited.append(storage._clients)  # closing the parent's connections here would disturb it
+        _inherited.append(storage._remote_files)  # closing the parent's connections here would disturb it
         storage._start_afresh()
 
 
