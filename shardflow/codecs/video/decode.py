@@ -58,8 +58,8 @@ def _decode_run(
     decoder = decoder or new_decoder(table.codec)
     due = list(reversed(run.wanted))
     for frame in decode_all(decoder, read_packets(table, run.start, run.stop, run.wanted, chunk, origin)):
-        # After an open entry point, the frames before the proven ones may rightly be incomplete.
-        if frame.is_corrupt and (table.closed or frame.pts == due[-1]):
+        # Other streams were decoded when indexed, and may begin a run with incomplete, unwanted frames.
+        if table.closed and frame.is_corrupt:
             break
         if frame.pts == due[-1]:
             number = run.wanted[due.pop()]
@@ -84,7 +84,8 @@ def _keep(codec: Codec, decoder: av.VideoCodecContext) -> None:
 def new_decoder(codec: Codec) -> av.VideoCodecContext:
     decoder = av.CodecContext.create(codec.name, "r")
     assert isinstance(decoder, av.VideoCodecContext)
-    decoder.options = dict(DECODER_OPTIONS)
+    # Left to itself, the decoder withholds frames by a guess that depends on which packets it was fed.
+    decoder.options = DECODER_OPTIONS | {"flags": "+output_corrupt"}
     decoder.codec_tag = codec.tag
     decoder.extradata = codec.extradata or None
     decoder.width, decoder.height = codec.width, codec.height

@@ -63,6 +63,6 @@ def _fingerprints(table: VideoTable, data: memoryview, start: int, stop: int) ->
     packets = read_packets(table, start, stop, range(start, stop), data)
     try:
         frames = decode_all(new_decoder(table.codec), packets)
-        return {frame.pts: fingerprint(frame) for frame in frames if not frame.is_corrupt}
+        return {frame.pts: fingerprint(frame) for frame in frames}
     except (av.FFmpegError, BadDataError):
         return {}

@@ -74,12 +74,17 @@ class PacketList:
     def _locate(self, packet: av.Packet, digest: int) -> int:
         """Where the payload starts; once any cannot be read directly, what the demuxer says."""
         position, size = packet.pos, packet.size
-        if position is not None and self.direct and not any(map(packet.has_sidedata, _DECODER_SIDE_DATA)):  # type: ignore[arg-type]
-            head = memoryview(packet)[:16]
+        if position is None:
+            self.direct = False
+            return -1
+        for side_data in packet.iter_sidedata():
+            self.direct &= side_data.data_type not in _DECODER_SIDE_DATA
+        if self.direct:
+            head = memoryview(packet)[:8]
             for start in range(max(position, self._end), position + _MAX_HEADER):
                 matches = self.data[start : start + len(head)] == head
                 if matches and checksum(self.data[start : start + size]) == digest:
                     self._end = start + size
                     return start
         self.direct = False
-        return -1 if position is None else position
+        return position

@@ -8,6 +8,7 @@ import numpy as np
 from shardflow.codecs.video.table import SECONDS
 
 _NTSC = Fraction(1000, 1001)
+_MILLISECOND = Fraction(1, 1000)
 _DEFAULT_RATE = Fraction(25)  # FFmpeg's own assumption
 
 
@@ -24,9 +25,10 @@ def frame_timing(
     steps = np.diff(ticks)
     measured = (count - 1) / (int(ticks[-1] - ticks[0]) * time_base)
     # Timestamps are rounded to a tick, and often were to a millisecond in an earlier container.
-    slack = min(max(float(time_base), 0.001) * 1.001, 0.25 / float(measured))
+    rounding = time_base if time_base >= _MILLISECOND else time_base + _MILLISECOND
+    slack = float(min(rounding, 1 / measured / 4)) + 1e-9
     for rate in _likely_rates(declared, measured, even=steps.min() == steps.max()):
-        if rate > 0 and np.abs(times - np.arange(count) / float(rate)).max() <= slack:
+        if rate > 0 and np.ptp(times - np.arange(count) / float(rate)) <= slack:
             return _constant(rate, count)
     duration = float(times[-1] + (last_ticks if last_ticks > 0 else np.median(steps)) * float(time_base))
     return count / duration, duration, times
@@ -37,7 +39,7 @@ def _constant(rate: Fraction, count: int) -> tuple[float, float, np.ndarray]:
 
 
 def _likely_rates(declared: Fraction | None, measured: Fraction, *, even: bool) -> Iterator[Fraction]:
-    if declared and abs((usual := _usual_rate(declared)) - declared) < declared / 100_000:
+    if declared and abs((usual := _usual_rate(declared)) - declared) < declared / 10_000:
         yield usual
     if even:
         yield measured
