@@ -2,7 +2,9 @@
 
 import io
 import multiprocessing
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cache
 
 import av
@@ -31,7 +33,13 @@ CODECS = {
         "codec": "libvpx-vp9",
         "container": "webm",
         "gop": 20,
-        "options": {"auto-alt-ref": "1", "lag-in-frames": "25", "b": "50k", "cpu-used": "4"},
+        "options": {
+            "auto-alt-ref": "1",
+            "lag-in-frames": "25",
+            "b": "20k",
+            "deadline": "realtime",
+            "cpu-used": "5",
+        },
     },
     "av1": {"codec": "libsvtav1", "gop": 16, "height": 64, "options": {"preset": "11"}},
     "mpeg4": {"codec": "mpeg4", "options": {"bf": "2"}},
@@ -103,6 +111,11 @@ def test_containers_with_poor_timestamps_keep_frames_in_order(codec, container):
     assert np.array_equal(table.times, np.arange(COUNT) / 25)
 
 
+def test_the_vp9_file_has_hidden_reference_frames():
+    with av.open(io.BytesIO(video("vp9"))) as container:
+        assert any(bytes(each)[-1] >> 5 == 0b110 for each in container.demux() if each.size)  # a superframe
+
+
 def test_an_avi_with_audio_is_read_in_parts():
     assert assert_random_access_is_sequential(video("mjpeg", "avi")).direct
 
@@ -139,6 +152,15 @@ def test_a_stream_that_starts_inside_an_open_gop_loses_its_leading_frames():
 def test_reordered_frames_with_decoding_order_timestamps_are_numbered_by_decoding():
     data = video("h264").replace(b"ctts", b"free").replace(b"edts", b"free")
     assert assert_random_access_is_sequential(data).num_frames == COUNT
+
+
+def test_parameter_sets_that_change_midway_do_not_leak_between_reads():
+    options = [{"x264-params": f"repeat-headers=1:cabac={cabac}", "bf": "0"} for cabac in (0, 1)]
+    first, second = (make_video(16, options=each, container="ts") for each in options)
+    second = remux(
+        second, "mpegts", retime=lambda t: t + 1, options={"mpegts_flags": "initial_discontinuity"}
+    )
+    assert assert_random_access_is_sequential(remux(first + second, "matroska")).num_frames == 32
 
 
 def test_false_keyframe_flags_are_not_trusted():
@@ -196,6 +218,24 @@ def test_unwanted_non_reference_packets_are_never_touched(codec):
     frames = np.flatnonzero(~dropped[table.frame_packets])
     expected = np.stack(sequential_frames(video(codec)))[frames]
     assert np.array_equal(read_frames(table, frames, bytes(data)), expected)
+
+
+def test_a_long_video_costs_no_more_to_plan_than_a_short_one():
+    short = probe(video("h264"))
+    count = 1_000_000
+    numbers = np.arange(count, dtype="<u4")
+    long = replace(
+        short,
+        packets=np.resize(short.packets, count),
+        frame_packets=numbers,
+        entry_packets=numbers[::10],
+        entry_frames=numbers[::10],
+    ).pack()
+    tracemalloc.start()
+    VideoTable.unpack(long).ranges(np.arange(8) * 4 + 900_000)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 20_000
 
 
 def test_the_table_is_small_and_repeatable():

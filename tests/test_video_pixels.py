@@ -141,3 +141,9 @@ def test_encoding_is_repeatable_and_keeps_colours(codec, container, pix_fmt):
 def test_frames_that_cannot_be_encoded_are_refused(frames, message):
     with pytest.raises(UsageError, match=message):
         encode(frames, fps=25)
+
+
+@pytest.mark.parametrize("codec", ["libvpx", "no such codec"])
+def test_a_codec_that_the_container_cannot_hold_is_refused(codec):
+    with pytest.raises(UsageError, match=f"{codec} into flv"):
+        encode(moving_frames(1), fps=25, codec=codec, container="flv")

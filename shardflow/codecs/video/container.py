@@ -29,7 +29,12 @@ EXTENSIONS = frozenset(extension for extensions in DEMUXERS.values() for extensi
 DECODER_OPTIONS = {"threads": "1", "max_pixels": str(MAX_PIXELS)}
 _CONFINED = {"format_whitelist": ",".join(DEMUXERS), "protocol_whitelist": "none"}
 # With no decoder allowed, FFmpeg reports what the headers say instead of decoding frames to find out.
-_HEADERS_ONLY = {"codec_whitelist": "none", "probesize": "32", "fpsprobesize": "0"}
+_HEADERS_ONLY = {
+    "codec_whitelist": "none",
+    "probesize": "32",
+    "fpsprobesize": "0",
+    "fflags": "+noparse+nofillin",
+}
 
 
 class _MemoryFile:

@@ -7,13 +7,21 @@ from itertools import chain
 
 import av
 import numpy as np
-from av.video.reformatter import ColorPrimaries, ColorRange, ColorTrc, Interpolation, VideoReformatter
+from av.video.reformatter import (
+    ColorPrimaries,
+    ColorRange,
+    Colorspace,
+    ColorTrc,
+    Interpolation,
+    VideoReformatter,
+)
 
 from shardflow.errors import UsageError
 
 # FFmpeg's AVColorSpace numbers.
 _RGB, _BT709, _BT601 = 0, 1, 6
-# These codecs cannot state a colour matrix in every container, and players then assume BT.601.
+_MATRICES = {_BT709: Colorspace.ITU709, _BT601: Colorspace.ITU601}
+# Only these state their colour matrix in the stream itself. Others get BT.601, which untagged video means.
 _TAGGED_CODECS = ("h264", "hevc", "vp9", "av1", "mpeg2video")
 _REPEATABLE = {
     "libx264": ("x264-params", "cpu-independent=1"),
@@ -44,7 +52,13 @@ def encode(
         with av.open(
             file, "w", _MUXERS.get(container, container), container_options={"fflags": "+bitexact"}
         ) as output:
-            stream = output.add_stream(codec, Fraction(fps).limit_denominator(1001), _options(codec, options))
+            rate = Fraction(fps).limit_denominator(1001)
+            try:
+                stream = output.add_stream(codec, rate, _options(codec, options))
+            except ValueError:
+                raise UsageError(
+                    f"FFmpeg cannot write {codec} into {container}; change one of them."
+                ) from None
             assert isinstance(stream, av.VideoStream)
             encoder = stream.codec_context
             encoder.width, encoder.height, encoder.pix_fmt = first.width, first.height, pix_fmt
@@ -59,7 +73,7 @@ def encode(
                 frame = reformatter.reformat(
                     picture,
                     format=pix_fmt,
-                    dst_colorspace={_BT709: "ITU709", _BT601: "ITU601"}.get(encoder.colorspace),
+                    dst_colorspace=_MATRICES.get(encoder.colorspace),
                     dst_color_range=encoder.color_range,
                     interpolation=_EXACT,
                     threads=1,

@@ -27,7 +27,7 @@ def plane_rows(plane: VideoPlane, row_bytes: int) -> np.ndarray:
     """A view of a plane without the padding after each row."""
     step = plane.line_size
     first = 0 if step > 0 else plane.buffer_size + step  # bottom-up pictures
-    return np.ndarray((plane.height, row_bytes), np.uint8, plane, first, (step, 1))  # type: ignore[call-overload]
+    return np.ndarray((plane.height, row_bytes), np.uint8, plane, first, (step, 1))  # type: ignore[arg-type]
 
 
 def orientation_of(frame: av.VideoFrame) -> Orientation:
