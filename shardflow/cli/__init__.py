@@ -1,0 +1,34 @@
+"""The command line. A command is a function in a file of its own, which imports heavy modules when run."""
+
+import importlib
+import sys
+
+import typer
+
+from shardflow.errors import ShardflowError
+
+# Each is the function `shardflow.cli.<name>.<name>`.
+COMMANDS = [
+    "convert",
+]
+
+
+def make_app() -> typer.Typer:
+    # Plain help: loading rich's would take longer than everything else.
+    app = typer.Typer(
+        add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+    )
+    app.callback(help="Convert datasets into indexed WebDataset tars, and look into them.")(lambda: None)
+    for name in COMMANDS:
+        app.command(name)(getattr(importlib.import_module(f"shardflow.cli.{name}"), name))
+    return app
+
+
+def main() -> None:
+    try:
+        make_app()(prog_name="shardflow")
+    except ShardflowError as error:
+        from shardflow.cli.terminal import complain
+
+        complain(f"Error: {error}")
+        sys.exit(1)

@@ -1,0 +1,58 @@
+"""The work for one shard, which gives the same bytes wherever and however often it runs."""
+
+import pickle
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from shardflow.convert.reader import Deferred, Skipped, bad_source
+from shardflow.errors import BadDataError, UsageError
+from shardflow.sample import parse_kinds
+from shardflow.shards.manifest import index_path
+from shardflow.shards.writer import Sample, TarWriter
+from shardflow.storage import Storage, join
+
+
+@dataclass(frozen=True)
+class ShardJob:
+    """What all shards of a conversion have in common."""
+
+    storage: Storage
+    folder: str
+    kinds: Mapping[str, str]
+    info: Mapping[str, Any]
+    optimize: bool
+    short_side: int | None
+    skip_bad: bool
+
+    def write(self, task: tuple[str, list[bytes]]) -> int:
+        """Write a tar of pickled samples, then its index file, which shows that the shard is finished."""
+        path, samples = task
+        skipped = []
+        with self.storage.create(join(self.folder, path)) as file:
+            writer = TarWriter(file, self.kinds, self.info)
+            for listed in map(pickle.loads, samples):
+                try:
+                    writer.add(self._prepared(listed))
+                except BadDataError as error:
+                    if not self.skip_bad:
+                        raise bad_source(listed.key, str(error)) from None
+                    skipped.append(Skipped(listed.key, str(error), bad=True))
+            _, index_file = writer.finish(path, {"skipped": skipped} if skipped else None)
+        self.storage.write(join(self.folder, index_path(path)), index_file)
+        return len(samples)
+
+    def _prepared(self, listed: Sample | Deferred) -> Sample:
+        return self._built(listed) if isinstance(listed, Deferred) else listed
+
+    def _built(self, deferred: Deferred) -> Sample:
+        try:
+            built = deferred.build()
+        except OSError as error:
+            raise BadDataError(str(error)) from None
+        for name, field in parse_kinds(built.kinds).items():
+            if self.kinds.get(name, "opaque") != str(field):
+                raise UsageError(
+                    f"{deferred.key!r} was built with {name!r} as {field}; add that to its kinds."
+                )
+        return Sample(deferred.key, built.fields, built.metadata | deferred.metadata, deferred.kinds)
