@@ -23,11 +23,13 @@ def count_names(pattern: str) -> int:
         elif match[0] not in ",}":
             span = int(match[1]) - int(match[2]) if match[1] else ord(match[3]) - ord(match[4])
             groups[-1][1] *= abs(span) // (int(match[5] or 1) or 1) + 1
-        elif len(groups) > 1 and match[0] == ",":
-            groups[-1] = [sum(groups[-1]), 1]
-        elif len(groups) > 1:
+        elif match[0] == "}":
             names = sum(groups.pop())
+            if not groups:
+                raise ValueError("a brace closes before it opens")
             groups[-1][1] *= names
+        elif len(groups) > 1:
+            groups[-1] = [sum(groups[-1]), 1]
     return groups[0][1]
 
 

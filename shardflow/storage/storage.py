@@ -154,6 +154,8 @@ class Storage:
         path = pattern if is_local(url) else split_query(url)[0].partition("://")[2].partition("/")[2]
         if not glob.has_magic(path) or (is_local(url) and os.path.lexists(url)):
             return [url]
+        if is_local(url) and not pattern.startswith(("~", "file:")):
+            url = os.path.normpath(os.path.join(glob.escape(os.getcwd()), pattern))
         if not (matches := self._route(url)[0].glob(url)):
             raise MissingFileError(f"Nothing matches {redact(url)}; check the pattern.")
         return sorted(matches)
