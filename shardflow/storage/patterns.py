@@ -2,7 +2,7 @@
 
 import re
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from shardflow.errors import UsageError
 from shardflow.storage.urls import redact
@@ -38,7 +38,7 @@ def expand_braces(pattern: str, room: int) -> list[str]:
     try:
         if count_names(pattern) <= room:
             return list(braceexpand(pattern, escape=False))
-    except (UnbalancedBracesError, ValueError):
+    except ValueError:
         raise UsageError(
             f"Cannot expand the braces in {redact(pattern)}; write them as in shard-{{000..099}}.tar."
         ) from None
