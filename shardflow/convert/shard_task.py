@@ -1,10 +1,11 @@
 """The work for one shard, which gives the same bytes wherever and however often it runs."""
 
 import pickle
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from shardflow.convert.optimize import Recoder
 from shardflow.convert.reader import Deferred, Skipped, bad_source
 from shardflow.errors import BadDataError, UsageError
 from shardflow.sample import parse_kinds
@@ -28,12 +29,12 @@ class ShardJob:
     def write(self, task: tuple[str, list[bytes]]) -> int:
         """Write a tar of pickled samples, then its index file, which shows that the shard is finished."""
         path, samples = task
-        skipped = []
+        skipped, prepare = [], self._preparer()
         with self.storage.create(join(self.folder, path)) as file:
             writer = TarWriter(file, self.kinds, self.info)
             for listed in map(pickle.loads, samples):
                 try:
-                    writer.add(self._prepared(listed))
+                    writer.add(prepare(listed))
                 except BadDataError as error:
                     if not self.skip_bad:
                         raise bad_source(listed.key, str(error)) from None
@@ -42,17 +43,20 @@ class ShardJob:
         self.storage.write(join(self.folder, index_path(path)), index_file)
         return len(samples)
 
-    def _prepared(self, listed: Sample | Deferred) -> Sample:
-        return self._built(listed) if isinstance(listed, Deferred) else listed
+    def _preparer(self) -> Callable[[Sample | Deferred], Sample]:
+        if not self.optimize and not self.short_side:
+            return self._built
+        recode = Recoder(self.kinds, optimize=self.optimize, short_side=self.short_side)
+        return lambda listed: recode(self._built(listed))
 
-    def _built(self, deferred: Deferred) -> Sample:
+    def _built(self, listed: Sample | Deferred) -> Sample:
+        if isinstance(listed, Sample):
+            return listed
         try:
-            built = deferred.build()
+            built = listed.build()
         except OSError as error:
             raise BadDataError(str(error)) from None
         for name, field in parse_kinds(built.kinds).items():
             if self.kinds.get(name, "opaque") != str(field):
-                raise UsageError(
-                    f"{deferred.key!r} was built with {name!r} as {field}; add that to its kinds."
-                )
-        return Sample(deferred.key, built.fields, built.metadata | deferred.metadata, deferred.kinds)
+                raise UsageError(f"{listed.key!r} was built with {name!r} as {field}; add that to its kinds.")
+        return Sample(listed.key, built.fields, built.metadata | listed.metadata, listed.kinds)

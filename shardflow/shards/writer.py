@@ -5,7 +5,7 @@ import mmap
 import os
 import tarfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from shardflow.errors import BadDataError, UsageError
+from shardflow.errors import BadDataError, StorageError, UsageError
 from shardflow.sample import Field, Kinds, parse_kinds
 from shardflow.shards.columns import common_schema, conform
 from shardflow.shards.index_file import IndexBuilder, Receipt
@@ -25,6 +25,7 @@ from shardflow.shards.record import Probed, Record, probe
 from shardflow.storage import Storage, join
 
 _MAP_FROM_BYTES = 64 << 20
+_HELD_BYTES = 128 << 20
 _TABLE_BYTES = 64 << 20
 _TABLE_ROWS = 1_000_000
 
@@ -65,10 +66,17 @@ class TarWriter:
     def add(self, sample: Sample) -> None:
         if not sample.key:
             raise UsageError("a sample has an empty key; give every sample one.")
-        with ExitStack() as open_files:
-            members = [_read(suffix, content, open_files) for suffix, content in self._members(sample)]
-            key = escape_key(sample.key)
-            placed = [(self._append(f"{key}.{entry.suffix}", data), entry) for entry, data in members]
+        members, total = [], 0
+        for suffix, content in self._members(sample):
+            with opened(content, f"field {unescape(suffix)}") as data:
+                entry = probe(suffix, data, strict=True)
+            # All members are checked before one is written, but those of a long video are not all held.
+            members.append((entry, content, data if total < _HELD_BYTES else None))
+            total += entry.size
+        key, placed = escape_key(sample.key), []
+        for entry, content, data in members:
+            data = _read_again(content, entry) if data is None else data
+            placed.append((self._append(f"{key}.{entry.suffix}", data), entry))
         record = Record.of(sample.key, placed, frame_rate(sample.metadata))
         self._index.add(record, self._layout, sample.metadata)
 
@@ -91,7 +99,7 @@ class TarWriter:
                 parts = {"": value}
             elif isinstance(value, Mapping) and axis == "view":
                 parts = {f"{escape_name(view)}.": content for view, content in value.items()}
-            elif isinstance(value, Sequence) and axis == "time":
+            elif isinstance(value, Sequence) and not isinstance(value, Encoded) and axis == "time":
                 parts = {f"{number:06d}.": content for number, content in enumerate(value)}
             else:
                 raise UsageError(
@@ -126,21 +134,32 @@ def _extension(content: Content) -> str:
     return ".".join(["bin", *parts] if parts[0].isdigit() else parts)  # digits would read as a frame number
 
 
-def _read(suffix: str, content: Content, open_files: ExitStack) -> tuple[Probed, Any]:
-    data: Any
+@contextmanager
+def opened(content: Content, name: str) -> Iterator[Any]:
+    """The content's bytes. An error in the block names the file, or `name` if the content is in memory."""
     try:
-        if isinstance(content, Encoded):
-            data = content.data
-        else:
-            with open(content, "rb", buffering=0) as file:
-                if os.fstat(file.fileno()).st_size < _MAP_FROM_BYTES:
-                    data = file.readall()
-                else:
-                    data = open_files.enter_context(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-        return probe(suffix, data, strict=True), data
+        yield _bytes_of(content)
     except (OSError, BadDataError) as error:
-        name = content if isinstance(content, Path) else f"field {unescape(suffix)}"
-        raise BadDataError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
+        reason = getattr(error, "strerror", None) or error
+        raise BadDataError(
+            f"cannot read {content if isinstance(content, Path) else name}: {reason}"
+        ) from None
+
+
+def _bytes_of(content: Content) -> Any:
+    if isinstance(content, Encoded):
+        return content.data
+    with open(content, "rb", buffering=0) as file:
+        if os.fstat(file.fileno()).st_size < _MAP_FROM_BYTES:
+            return file.readall()
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)  # unmapped with its last reference
+
+
+def _read_again(content: Content, entry: Probed) -> Any:
+    with suppress(OSError):
+        if xxhash.xxh3_64_intdigest(data := _bytes_of(content)) == entry.checksum:
+            return data
+    raise StorageError(f"{content} changed while it was being converted; run the command again.")
 
 
 def write_shard(
