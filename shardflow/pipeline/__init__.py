@@ -1,0 +1,1 @@
+"""From a source and its stages to batches: `plan` picks items, `reading` fetches, `executor` decodes."""

@@ -3,7 +3,6 @@
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -54,6 +53,10 @@ class Dataset:
     def __len__(self) -> int:
         return int(self.starts[-1])
 
+    @property
+    def sample_bytes(self) -> float:
+        return self.num_bytes / max(len(self), 1)
+
     @cached_property
     def id(self) -> str:
         """Stands for the samples and their order, wherever they are stored."""
@@ -62,14 +65,14 @@ class Dataset:
     def first(self, shards: int) -> Self:
         """The dataset as it was before more shards were appended."""
         chosen = self._chosen & (np.cumsum(self._chosen) <= shards)
-        return type(self)(self.storage, replace(self.manifest), self.root, self.index_root, chosen.tolist())
+        return type(self)(self.storage, self.manifest, self.root, self.index_root, chosen.tolist())
 
     def url(self, shard: int) -> str:
         if (url := self._urls.get(shard)) is None:
             url = self._urls[shard] = join(self.root, self.shards[shard].path)
         return url
 
-    def records(self, samples: np.ndarray) -> list[tuple[int, Record]]:
+    def records(self, samples: np.ndarray) -> Iterator[tuple[int, Record]]:
         """Each sample's shard and record. Ask for many at once: their blocks are fetched together."""
         shards = np.searchsorted(self.starts, samples, side="right") - 1
         ordinals = (samples - self.starts[shards]).tolist()
@@ -78,7 +81,7 @@ class Dataset:
             for shard, ordinal in zip(shards.tolist(), ordinals, strict=True)
         ]
         blocks = self._load_blocks({place[:2] for place in places})
-        return [(shard, Record.unpack(blocks[shard, block][at])) for shard, block, at in places]
+        return ((shard, Record.unpack(blocks[shard, block][at])) for shard, block, at in places)
 
     @cached_property
     def schema(self) -> pa.Schema:
@@ -114,7 +117,7 @@ class Dataset:
 
     def _load_blocks(self, wanted: set[tuple[int, int]]) -> dict[tuple[int, int], list[bytes]]:
         with self._lock:
-            blocks = {place: self._blocks.get(place) for place in wanted}
+            blocks: dict[tuple[int, int], Any] = {place: self._blocks.get(place) for place in wanted}
         missing: dict[int, list[int]] = defaultdict(list)
         for (shard, number), block in blocks.items():
             if block is None:
@@ -137,7 +140,7 @@ class Dataset:
 
     def _load_directories(self, shards: list[int]) -> dict[int, np.ndarray]:
         with self._lock:
-            directories = {shard: self._directories.get(shard) for shard in shards}
+            directories: dict[int, Any] = {shard: self._directories.get(shard) for shard in shards}
         reads = {
             shard: self._fetch(self.shards[shard], 0, index_file.directory_size(self.shards[shard]))
             for shard, known in directories.items()

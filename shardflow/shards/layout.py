@@ -25,6 +25,13 @@ class Slot(NamedTuple):
     positions: tuple[int, ...]  # of its members in the record
     series: bool  # one member per frame
 
+    @property
+    def rows(self) -> slice | list[int]:
+        """The positions, in the form that indexes an array fastest."""
+        first, last = self.positions[0], self.positions[-1]
+        ordered = last - first + 1 == len(self.positions) and self.positions == tuple(range(first, last + 1))
+        return slice(first, last + 1) if ordered else list(self.positions)
+
 
 class Arrangement(NamedTuple):
     slots: tuple[Slot, ...]

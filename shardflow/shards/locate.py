@@ -21,6 +21,6 @@ def open_dataset(
     except MissingFileError:
         if storage.exists(join(folder, UNFINISHED)):
             raise UsageError(
-                f"the conversion into {redact(folder)} is unfinished; run the same command again to finish it."
+                f"the conversion into {redact(folder)} is unfinished; run its command again to finish it."
             ) from None
         raise

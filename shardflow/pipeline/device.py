@@ -1,0 +1,69 @@
+"""Moves batches to the trainer's device as uint8, and converts them there."""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from shardflow.pipeline.executor import Result
+
+Normalization = tuple[
+    Sequence[float] | float, Sequence[float] | float
+]  # mean and deviation, on a 0 to 1 scale
+
+
+class Transfer:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype | None, normalize: Normalization | None
+    ) -> None:
+        self.device = device
+        self._dtype = dtype or (torch.float32 if normalize else None)
+        self._normalize = normalize or (0.0, 1.0)
+
+    def __call__(self, results: Iterator[Result]) -> Generator[Result]:
+        mean, deviation = (torch.tensor(v, dtype=torch.float32).reshape(-1, 1, 1) for v in self._normalize)
+        scale, shift = (1 / (255 * deviation)).to(self.device), (-mean / deviation).to(self.device)
+
+        def convert(pictures: torch.Tensor) -> torch.Tensor:
+            if pictures.dtype != torch.uint8:
+                return pictures  # a Map has converted them already
+            return pictures.float().mul_(scale).add_(shift).to(self._dtype)
+
+        for result in self._overlapped(results) if self.device.type == "cuda" else results:
+            batch = result.batch
+            if self.device.type not in ("cuda", "cpu"):
+                batch = _each_tensor(lambda tensor: tensor.to(self.device), batch)
+            if self._dtype and isinstance(batch, dict):
+                batch = batch | {
+                    name: _each_tensor(convert, batch[name]) for name in result.pictures if name in batch
+                }
+            yield result._replace(batch=batch)
+
+    def _overlapped(self, results: Iterator[Result]) -> Iterator[Result]:
+        """Copy each batch on a side stream while the trainer computes on the one before."""
+        side = torch.cuda.Stream(self.device)
+
+        def start_copy(result: Result | None) -> tuple[Result, torch.cuda.Event] | None:
+            if result is None:
+                return None
+            with torch.cuda.stream(side):
+                batch = _each_tensor(
+                    lambda t: t.pin_memory().to(self.device, non_blocking=True), result.batch
+                )
+            return result._replace(batch=batch), side.record_event()
+
+        def hand_over(tensor: torch.Tensor) -> torch.Tensor:
+            # Its memory belongs to the side stream, and must not be reused while the trainer's reads it.
+            tensor.record_stream(torch.cuda.current_stream(self.device))
+            return tensor
+
+        ahead = start_copy(next(results, None))
+        while ahead is not None:
+            (result, copied), ahead = ahead, start_copy(next(results, None))
+            torch.cuda.current_stream(self.device).wait_event(copied)
+            yield result._replace(batch=_each_tensor(hand_over, result.batch))
+
+
+def _each_tensor(function: Callable[[torch.Tensor], torch.Tensor], batch: Any) -> Any:
+    return tree_map_only(torch.Tensor, function, batch)

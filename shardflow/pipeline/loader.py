@@ -1,0 +1,135 @@
+"""Feeds a trainer from a pipeline, and knows exactly how far the trainer has got."""
+
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from shardflow.errors import UsageError
+from shardflow.pipeline.bad_samples import BadSamples
+from shardflow.pipeline.batch import pinned_memory, plain_memory, shared_memory
+from shardflow.pipeline.cursor import Cursor
+from shardflow.pipeline.device import Normalization, Transfer
+from shardflow.pipeline.executor import Result, Work, execute
+from shardflow.pipeline.job import BadSample
+from shardflow.pipeline.pipeline import Pipeline, deliver
+from shardflow.pipeline.plan import Share
+from shardflow.pipeline.stats import Stats
+from shardflow.stages.stage import require, require_counts
+
+
+class Loader:
+    """Each pass is the next epoch, or the rest of the one that a loaded state was saved in.
+
+    `threads` decode in each of `workers` processes, or in this one if that is 0; by default they fill this
+    rank's cores. Use workers when a `Map` spends its time in Python. With `dtype` or `normalize`, pictures
+    reach `device` as uint8, and there become floats from 0 to 1, less the mean and over the deviation.
+    """
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        *,
+        threads: int | None = None,
+        workers: int = 0,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        normalize: Normalization | None = None,
+    ) -> None:
+        require(
+            isinstance(pipeline, Pipeline), f"Loader takes a Pipeline, and got a {type(pipeline).__name__}."
+        )
+        require(workers >= 0, f"workers={workers}; give 0 or more.")
+        require(
+            dtype is None or dtype.is_floating_point,
+            f"dtype={dtype}; pictures are uint8 unless it is a float.",
+        )
+        require_counts("Loader", threads=threads)
+        self.pipeline, self.workers = pipeline, workers
+        self.threads = threads or pipeline.threads(max(workers, 1))
+        self.stats = Stats()
+        self._transfer = Transfer(_resolved(device), dtype, normalize)
+        self._bad = BadSamples(pipeline.max_errors)
+        self._cursor = Cursor(*pipeline.cursor.upcoming)
+        pipeline.followers.add(self._cursor)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch under way or, once one has ended, the next."""
+        return self._cursor.epoch
+
+    @property
+    def bad_samples(self) -> list[BadSample]:
+        """Those that `on_error="replace"` has replaced on this rank in the latest epoch."""
+        return self._bad.as_list()
+
+    def __len__(self) -> int:
+        return self.pipeline.steps_in(self.epoch)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass's epoch. Naming the current one keeps a restored position."""
+        require(epoch >= 0, f"epoch={epoch}; epochs count from 0.")
+        self._cursor.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.pipeline.state_at(self.epoch, self._cursor.step or 0)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._cursor.move_to(*self.pipeline.position_of(state))
+
+    def __iter__(self) -> Iterator[Any]:
+        epoch, first = self._cursor.begin()
+        return self._batches(Share(epoch, first, 1, self.pipeline.topology))
+
+    def _batches(self, share: Share) -> Iterator[Any]:
+        work, on_gpu = self.pipeline.work, self._transfer.device.type == "cuda"
+        if self.workers:
+            results = _from_workers(_WorkerShares(work, share, self.threads), self.workers, on_gpu)
+        else:
+            results = execute(work, share, self.threads, pinned_memory if on_gpu else plain_memory)
+        with closing(results):
+            asked = perf_counter()
+            for result in deliver(self._transfer(results), self._cursor, share.epoch, self._bad):
+                self.stats.add(result.stats)
+                self.stats.waited += perf_counter() - asked
+                yield result.batch
+                asked = perf_counter()
+
+
+def _resolved(device: torch.device | str | int | None) -> torch.device:
+    resolved = torch.device("cpu" if device is None else device)
+    if resolved.type != "cuda":
+        return resolved
+    if not torch.cuda.is_available():
+        raise UsageError(f"device={device!r}, but torch finds no GPU; leave device out to stay on the CPU.")
+    return torch.device("cuda", torch.cuda.current_device() if resolved.index is None else resolved.index)
+
+
+class _WorkerShares(IterableDataset):
+    def __init__(self, work: Work, share: Share, threads: int) -> None:
+        self._work, self._share, self._threads = work, share, threads
+
+    def __iter__(self) -> Iterator[Result]:
+        worker = get_worker_info()
+        assert worker is not None
+        share = self._share._replace(first=self._share.first + worker.id, every=worker.num_workers)
+        return execute(self._work, share, self._threads, shared_memory)
+
+
+def _unchanged(result: Any) -> Any:
+    return result
+
+
+def _from_workers(shares: _WorkerShares, workers: int, pin: bool) -> Generator[Result]:
+    yield from DataLoader(
+        shares,
+        batch_size=None,
+        num_workers=workers,
+        collate_fn=_unchanged,
+        pin_memory=pin,
+        prefetch_factor=1,  # each worker's executor runs ahead as well
+        generator=torch.Generator(),  # or it would draw the workers' seeds from the trainer's
+    )

@@ -1,0 +1,187 @@
+"""The three ways a field is stored: as a blob, as pictures, or as an encoded video."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from shardflow.codecs import jpeg, picture, video
+from shardflow.codecs.registry import Codec, guarded, inflate
+from shardflow.errors import BadDataError, UsageError
+from shardflow.sample import COORDINATES, RASTERS, Field, Kind, Size, Span
+from shardflow.shards.columns import array_size
+from shardflow.shards.record import Member
+from shardflow.stages.fields.pending import Allocate, Pending, Read, take_entries
+from shardflow.stages.fields.warp import Warp
+
+# A reduced JPEG keeps this much more resolution than the result needs. With less, fine detail
+# would differ visibly from that of a full decode and resize.
+_HEADROOM = 1.25
+
+Decoded = Iterator[tuple[int, np.ndarray, int]]  # frame number, [C, H, W], and by what factor it is reduced
+
+
+def check_matches(what: str, own: Any, expected: Any) -> None:
+    if own is not None and expected is not None and own != expected:
+        own, expected = (f"{v[1]}x{v[0]}" if isinstance(v, tuple) else v for v in (own, expected))
+        raise BadDataError(
+            f"its {what} is {own}, but that of the sample's main picture or video is {expected}"
+        )
+
+
+class Blob(NamedTuple):
+    """A member that is read whole, and is checked against the frame count and size that it should have."""
+
+    member: Member
+    codec: Codec
+    compression: str | None = None
+    frames: int | None = None
+    size: Size | None = None
+
+    def spans(self, requests: Sequence[Pending]) -> list[Span]:
+        return [self.member.span]
+
+    def load(self, requests: Sequence[Pending], read: Read, allocate: Allocate | None) -> list[Any]:
+        data = bytes(inflate(self.member.checked(read(*self.member.span)), self.compression))
+        return [self._decode(data, request) for request in requests]
+
+    def _decode(self, data: bytes, request: Pending) -> Any:
+        field, indices = request.field, request.indices
+        if field.axis != "time":
+            value = guarded(self.codec.decode, data)
+        elif self.codec.pick and indices is not None:
+            value, frames = guarded(self.codec.pick, data, indices.tolist())
+            check_matches("frame count", frames, self.frames)
+        else:
+            value = guarded(self.codec.decode, data)
+            check_matches("frame count", guarded(len, value), self.frames)
+            value = value if indices is None else take_entries(value, indices)
+        if field.kind in RASTERS:
+            value = _raster_tensor(guarded(np.asarray, value), field)
+            check_matches("size", tuple(value.shape[-2:]), self.size)
+        elif field.kind in COORDINATES:
+            value = guarded(torch.as_tensor, value)
+        return value
+
+
+def _raster_tensor(array: np.ndarray, field: Field) -> torch.Tensor:
+    """Channels first, in a type that torch can compute with."""
+    entry = array.shape[field.axis == "time" :]
+    if len(entry) == 2:
+        array = array[..., None, :, :]
+    elif array_size(entry) != entry[-2:]:
+        array = np.moveaxis(array, -1, -3)
+    return torch.from_numpy(np.ascontiguousarray(array, _computable(array.dtype)))
+
+
+def _computable(dtype: np.dtype) -> np.dtype:
+    return np.dtype({"u2": np.int32, "u4": np.int64}.get(dtype.str[1:], dtype.newbyteorder("=")))
+
+
+class Frames(ABC):
+    """Footage or a still. Each frame is decoded once, and painted wherever a request wants it."""
+
+    frames: int
+    size: Size
+
+    @abstractmethod
+    def spans(self, requests: Sequence[Pending]) -> list[Span]: ...
+
+    @abstractmethod
+    def _decode(self, wanted: list[int], read: Read, kind: Kind, warps: list[Warp]) -> Decoded: ...
+
+    def _indices(self, request: Pending) -> Sequence[int]:
+        return range(self.frames) if request.indices is None else request.indices.tolist()
+
+    def _wanted(self, requests: Sequence[Pending]) -> list[int]:
+        return sorted({index for request in requests for index in self._indices(request)})
+
+    def load(self, requests: Sequence[Pending], read: Read, allocate: Allocate | None) -> list[Any]:
+        field = requests[0].field
+        warps = [request.warp or Warp.resize(self.size, self.size) for request in requests]
+        uses: dict[int, list[tuple[int, int]]] = {}
+        for number, request in enumerate(requests):
+            for position, index in enumerate(self._indices(request)):
+                uses.setdefault(index, []).append((number, position))
+        outs: list[np.ndarray] = []
+        for index, pixels, reduction in self._decode(sorted(uses), read, field.kind, warps):
+            outs = outs or [self._room(*pair, pixels, allocate) for pair in zip(requests, warps, strict=True)]
+            if field.kind != Kind.PICTURE and not (
+                len(pixels) == outs[0].shape[-3] and np.can_cast(pixels.dtype, outs[0].dtype)
+            ):
+                raise BadDataError(f"frame {index} has other channels or more bits than the frames before it")
+            for number, position in uses[index]:
+                warps[number].paint(pixels, outs[number][position] if field.axis else outs[number], reduction)
+        return [torch.from_numpy(out) for out in outs]
+
+    def _room(
+        self, request: Pending, warp: Warp, pixels: np.ndarray, allocate: Allocate | None
+    ) -> np.ndarray:
+        frames = (len(self._indices(request)),) if request.field.axis else ()
+        if request.field.kind != Kind.PICTURE:
+            return np.empty((*frames, len(pixels), *warp.canvas), _computable(pixels.dtype))
+        shape = (*frames, 3, *warp.canvas)
+        return allocate(shape) if allocate else np.empty(shape, np.uint8)
+
+
+class Pictures(Frames):
+    """One member per frame, all of one size."""
+
+    def __init__(self, members: Sequence[Member] | np.ndarray, size: Size, compression: str | None) -> None:
+        self._members, self._compression = members, compression
+        self.frames, self.size = len(members), size
+
+    def _member(self, index: int) -> Member:
+        member = self._members[index]
+        return member if isinstance(member, Member) else Member(*member.item())
+
+    def spans(self, requests: Sequence[Pending]) -> list[Span]:
+        return [self._member(index).span for index in self._wanted(requests)]
+
+    def _decode(self, wanted: list[int], read: Read, kind: Kind, warps: list[Warp]) -> Decoded:
+        reduction = min(map(reduction_for, warps))
+        rows = max(warp.box.top + warp.box.height for warp in warps)
+        for index in wanted:
+            member = self._member(index)
+            data = inflate(member.checked(read(*member.span)), self._compression)
+            if kind == Kind.PICTURE:
+                pixels, reduced = picture.decode_rgb(data, reduction=reduction, rows=rows)
+            else:
+                pixels, reduced = np.atleast_3d(picture.decode_values(data)), 1
+            yield index, pixels.transpose(2, 0, 1), reduced
+
+
+def reduction_for(warp: Warp) -> int:
+    """The most that a JPEG decoder may reduce the picture by."""
+    box = warp.box
+    spare = min(box.height / warp.size[0], box.width / warp.size[1]) / _HEADROOM if warp.antialias else 1
+    return next((n for n in jpeg.REDUCTIONS if n <= spare and not box.top % n and not box.left % n), 1)
+
+
+class Video(Frames):
+    def __init__(self, member: Member, table: video.VideoTable, compression: str | None) -> None:
+        self._member, self._compression, self.table = member, compression, table
+        self.frames, self.size = table.num_frames, (member.height, member.width)
+
+    def spans(self, requests: Sequence[Pending]) -> list[Span]:
+        ranges = self.table.ranges(np.array(self._wanted(requests)))
+        if ranges is None or self._compression:
+            return [self._member.span]
+        return [(self._member.offset + start, self._member.offset + stop) for start, stop in ranges]
+
+    def _decode(self, wanted: list[int], read: Read, kind: Kind, warps: list[Warp]) -> Decoded:
+        if kind == Kind.DEPTH:
+            raise UsageError("depth cannot be read from a video without loss; store it as PNG frames or npy.")
+        member, frames = self._member, np.array(wanted)
+        ranges = self.table.ranges(frames)
+        if ranges is None or self._compression:
+            whole = memoryview(inflate(member.checked(read(*member.span)), self._compression))
+            chunks: list[Any] = [whole[start:stop] for start, stop in ranges or [(0, len(whole))]]
+        else:
+            chunks = [read(member.offset + start, member.offset + stop) for start, stop in ranges]
+        size = warps[0].size
+        scalable = size != self.size and all(w.keeps_whole and w.antialias and w.size == size for w in warps)
+        for index, pixels in video.decode(self.table, frames, chunks, size if scalable else None):
+            yield index, pixels, 1

@@ -1,0 +1,91 @@
+import difflib
+import inspect
+import pickle
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from random import Random
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardflow.errors import UsageError
+from shardflow.sample import NOTES, Item
+from shardflow.shards.columns import to_table
+from shardflow.stages.stage import Edit, Rows, require
+
+
+@dataclass
+class Filter(Edit):
+    """Keep the samples whose row in the index meets a condition. Nothing is read to decide.
+
+    The condition is a pyarrow expression, `pc.field("num_frames") >= 16`, or a function whose parameters
+    name columns: `lambda width, height: width > height`. The function is tried on whole NumPy columns,
+    and called once per sample if it was not written for those.
+    """
+
+    condition: pc.Expression | Callable[..., Any]
+    draws = False
+    shapes_epoch = True
+
+    def __post_init__(self) -> None:
+        require(
+            isinstance(self.condition, pc.Expression) or callable(self.condition),
+            f"Filter got {self.condition!r}; give a pyarrow expression or a function of index columns.",
+        )
+
+    def columns(self, available: Sequence[str]) -> Sequence[str]:
+        if isinstance(self.condition, pc.Expression):
+            return [name for name in available if name in str(self.condition)]  # a few too many do no harm
+        for name in (names := self._parameters()):
+            if name not in available:
+                similar = difflib.get_close_matches(name, available, n=12, cutoff=0)
+                raise UsageError(
+                    f"Filter's function takes {name!r}, but the columns are {', '.join(similar)}."
+                )
+        return names
+
+    def plan(self, rows: Rows) -> None:
+        rows.items = rows.items * self._passes(rows.table, len(rows.items))
+
+    def plan_key(self) -> str | None:
+        # A function may depend on anything, so its result is never kept. An expression's text is abridged.
+        return pickle.dumps(self.condition).hex() if isinstance(self.condition, pc.Expression) else None
+
+    def expand(self, item: Item) -> Iterable[Item]:
+        return (item,) if self._passes(to_table([item[NOTES]["row"]()]), 1)[0] else ()
+
+    def apply(self, item: Item, rng: Random) -> Item:
+        return item
+
+    def _parameters(self) -> list[str]:
+        parameters = inspect.signature(self.condition).parameters.values()
+        return [parameter.name for parameter in parameters if parameter.default is parameter.empty]
+
+    def _passes(self, table: pa.Table, count: int) -> np.ndarray:
+        if isinstance(self.condition, pc.Expression):
+            return self._evaluate(table, count)
+        columns = {name: table[name].to_numpy() for name in self.columns(table.column_names)}
+        with suppress(TypeError, ValueError, AttributeError):
+            if (passes := np.asarray(self.condition(**columns))).shape == (count,) and passes.dtype == bool:
+                return passes
+        # The function was written for one sample, with `and`, `in` or a string's methods.
+        values = zip(*(table[name].to_pylist() for name in columns), strict=True)
+        return np.fromiter(
+            (bool(self.condition(**dict(zip(columns, row, strict=True)))) for row in values), bool
+        )
+
+    def _evaluate(self, table: pa.Table, count: int) -> np.ndarray:
+        numbered = pa.table([*table.columns, np.arange(count)], [*table.column_names, "__row__"])
+        try:
+            kept = numbered.filter(self.condition)["__row__"].to_numpy()
+        except pa.ArrowException as error:
+            raise UsageError(
+                f"Filter cannot evaluate {self.condition}: {str(error).splitlines()[0]}; "
+                "`shardflow info` lists the columns."
+            ) from None
+        passes = np.zeros(count, bool)
+        passes[kept] = True
+        return passes
