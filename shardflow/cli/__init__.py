@@ -1,6 +1,7 @@
 """The command line. A command is a function in a file of its own, which imports heavy modules when run."""
 
 import importlib
+import os
 import sys
 
 import typer
@@ -22,6 +23,12 @@ def make_app() -> typer.Typer:
     for name in COMMANDS:
         app.command(name)(getattr(importlib.import_module(f"shardflow.cli.{name}"), name))
     return app
+
+
+def avoid_idle_threads() -> None:
+    """Call before NumPy and Arrow are imported. Without their threads, workers can start by a quick fork."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("JE_ARROW_MALLOC_CONF", "background_thread:false")
 
 
 def main() -> None:

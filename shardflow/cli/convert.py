@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from shardflow.cli import avoid_idle_threads
 from shardflow.cli.options import RayAddress, StorageOptions, Workers, parse_pairs, parse_storage_options
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ def convert(
     storage_option: StorageOptions = None,
 ) -> None:
     """Convert source files into a dataset. Run it again to finish after a crash."""
+    avoid_idle_threads()
     from shardflow.cli.terminal import progress_bar
     from shardflow.convert import driver
 

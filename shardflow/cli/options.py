@@ -15,7 +15,7 @@ StorageOptions = Annotated[
         help="An fsspec option, such as endpoint_url=http://host:9000 or anon=true. Repeatable.",
     ),
 ]
-Workers = Annotated[int | None, typer.Option(min=1, metavar="N", help="Processes. [default: one per core]")]
+Workers = Annotated[int | None, typer.Option(min=1, metavar="N", help="Processes. [default: cores + 1]")]
 RayAddress = Annotated[
     str | None, typer.Option("--ray", metavar="ADDRESS", help="Do the work on this running Ray cluster.")
 ]

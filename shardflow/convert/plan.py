@@ -151,4 +151,4 @@ def default_shard_bytes(total_bytes: int, *, recoded: bool) -> int:
     A power of two, so that mending one source file does not move the edges of all shards.
     """
     smallest = 1 << 20 if recoded else 16 << 20
-    return min(max(1 << (total_bytes // 64).bit_length(), smallest), 512 << 20)
+    return min(max(1 << (total_bytes // 32).bit_length(), smallest), 512 << 20)

@@ -1,6 +1,7 @@
 """Runs independent, repeatable tasks in local processes or on a Ray cluster."""
 
 import logging
+import multiprocessing
 import os
 import signal
 import threading
@@ -20,6 +21,7 @@ Result = TypeVar("Result")
 
 # The tasks are the parallelism; threads inside them would only compete.
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+_THREADS = "/proc/self/task"
 
 
 class _Pool(NamedTuple):
@@ -42,7 +44,8 @@ def run_tasks(
     if workers is not None and workers < 1:
         raise UsageError(f"{workers} workers cannot do anything; ask for 1 or more.")
     tasks = iter(tasks)
-    first = list(islice(tasks, 1 if ray else workers or loky.cpu_count()))
+    # A spare process keeps the cores busy while another waits for the disk.
+    first = list(islice(tasks, 1 if ray else workers or loky.cpu_count() + 1))
     tasks = chain(first, tasks)
     if not first or (len(first) == 1 and not ray):
         for task in tasks:
@@ -72,8 +75,16 @@ def _outcome(function: Callable[[Task], Result], task: Task) -> Result | Shardfl
 
 @contextmanager
 def _local_pool(workers: int) -> Iterator[_Pool]:
-    # Unlike multiprocessing, loky neither forks the caller's threads nor runs its script again.
-    executor = loky.ProcessPoolExecutor(workers, initializer=_serve, initargs=(os.getpid(),), env=_ONE_THREAD)
+    # Forking saves each worker its imports, and is safe only in a process with no other thread. Otherwise
+    # loky starts fresh ones, which, unlike those of multiprocessing, do not run the caller's script again.
+    alone = os.path.isdir(_THREADS) and len(os.listdir(_THREADS)) == 1
+    executor = loky.ProcessPoolExecutor(
+        workers,
+        context=multiprocessing.get_context("fork") if alone else None,
+        initializer=_serve,
+        initargs=(os.getpid(),),
+        env=_ONE_THREAD,
+    )
     try:
         yield _Pool(executor.submit, lambda: 2 * workers)
     except BrokenExecutor:
@@ -94,6 +105,7 @@ def _serve(parent: int) -> None:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()
+    bytes(30 << 20)  # once glibc has freed a large block, it keeps memory instead of faulting it in again
 
 
 @contextmanager

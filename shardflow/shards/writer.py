@@ -5,8 +5,9 @@ import mmap
 import os
 import tarfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -15,13 +16,14 @@ import pyarrow.parquet as pq
 import xxhash
 
 from shardflow.errors import BadDataError, StorageError, UsageError
-from shardflow.sample import Field, Kinds, parse_kinds
+from shardflow.sample import Kinds, parse_kinds
 from shardflow.shards.columns import common_schema, conform
 from shardflow.shards.index_file import IndexBuilder, Receipt
 from shardflow.shards.layout import Layout
 from shardflow.shards.manifest import Manifest, Shard, index_path
 from shardflow.shards.names import METADATA, SCHEMA_MEMBER, escape_key, escape_name, unescape
 from shardflow.shards.record import Probed, Record, probe
+from shardflow.shards.tar_header import tar_header
 from shardflow.storage import Storage, join
 
 _MAP_FROM_BYTES = 64 << 20
@@ -60,6 +62,7 @@ class TarWriter:
         self._file, self._size = file, 0
         self._fields = {name: str(declared) for name, declared in parse_kinds(schema).items()}
         self._layout = Layout(schema)
+        self._axes = {name: declared.axis for name, declared in parse_kinds(schema).items()}
         self._index = IndexBuilder()
         self._append(SCHEMA_MEMBER, json.dumps({"fields": self._fields, "info": info}).encode())
 
@@ -68,8 +71,10 @@ class TarWriter:
             raise UsageError("a sample has an empty key; give every sample one.")
         members, total = [], 0
         for suffix, content in self._members(sample):
-            with opened(content, f"field {unescape(suffix)}") as data:
-                entry = probe(suffix, data, strict=True)
+            try:
+                entry = probe(suffix, data := bytes_of(content), strict=True)
+            except (OSError, BadDataError) as error:
+                raise unreadable(content, unescape(suffix), error) from None
             # All members are checked before one is written, but those of a long video are not all held.
             members.append((entry, content, data if total < _HELD_BYTES else None))
             total += entry.size
@@ -90,7 +95,7 @@ class TarWriter:
         # Metadata goes first, beside the start of the footage, so that one request often gets both.
         yield METADATA, Encoded(METADATA, json.dumps(sample.metadata).encode())
         for name, value in sample.fields.items():
-            axis = (self._layout.schema or {}).get(name, Field()).axis
+            axis = self._axes.get(name)
             if name == METADATA or not name or "." in name:
                 raise UsageError(
                     f"a field cannot be named {name!r}; choose a name without dots, other than json."
@@ -106,20 +111,18 @@ class TarWriter:
                     f"field {name!r} of {sample.key!r} does not fit its kind; "
                     "a list of frames needs a kind such as picture/time, and a dict of views picture/view."
                 )
+            escaped = escape_name(name)
             for infix, content in parts.items():
-                yield f"{escape_name(name)}.{infix}{_extension(content)}", content
+                yield f"{escaped}.{infix}{_escape_extension(extension_of(content))}", content
 
     def _append(self, name: str, data: Any) -> int:
         """Write one member, and return where its bytes start."""
-        entry = tarfile.TarInfo(name)
-        entry.size, entry.mode = len(data), 0o444
-        header = entry.tobuf(tarfile.PAX_FORMAT, "utf-8")
-        padding = bytes(-entry.size % tarfile.BLOCKSIZE)
+        header, padding = tar_header(name, len(data)), bytes(-len(data) % tarfile.BLOCKSIZE)
         self._file.write(header)
         self._file.write(data)
         self._file.write(padding)
         start = self._size + len(header)
-        self._size = start + entry.size + len(padding)
+        self._size = start + len(data) + len(padding)
         return start
 
 
@@ -128,25 +131,22 @@ def frame_rate(metadata: Mapping[str, Any]) -> float | None:
     return float(fps) if isinstance(fps, int | float) and fps > 0 else None
 
 
-def _extension(content: Content) -> str:
-    extension = content.extension if isinstance(content, Encoded) else content.suffix[1:]
+def extension_of(content: Content) -> str:
+    return content.extension if isinstance(content, Encoded) else content.suffix[1:]
+
+
+@lru_cache(maxsize=256)
+def _escape_extension(extension: str) -> str:
     parts = [escape_name(part) for part in (extension.lower() or "bin").split(".")]
     return ".".join(["bin", *parts] if parts[0].isdigit() else parts)  # digits would read as a frame number
 
 
-@contextmanager
-def opened(content: Content, name: str) -> Iterator[Any]:
-    """The content's bytes. An error in the block names the file, or `name` if the content is in memory."""
-    try:
-        yield _bytes_of(content)
-    except (OSError, BadDataError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise BadDataError(
-            f"cannot read {content if isinstance(content, Path) else name}: {reason}"
-        ) from None
+def unreadable(content: Content, member: str, error: Exception) -> BadDataError:
+    name = content if isinstance(content, Path) else f"field {member}"
+    return BadDataError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}")
 
 
-def _bytes_of(content: Content) -> Any:
+def bytes_of(content: Content) -> Any:
     if isinstance(content, Encoded):
         return content.data
     with open(content, "rb", buffering=0) as file:
@@ -157,7 +157,7 @@ def _bytes_of(content: Content) -> Any:
 
 def _read_again(content: Content, entry: Probed) -> Any:
     with suppress(OSError):
-        if xxhash.xxh3_64_intdigest(data := _bytes_of(content)) == entry.checksum:
+        if xxhash.xxh3_64_intdigest(data := bytes_of(content)) == entry.checksum:
             return data
     raise StorageError(f"{content} changed while it was being converted; run the command again.")
 
@@ -190,9 +190,8 @@ def gather(storage: Storage, folder: str, receipts: Iterable[Receipt], manifest:
     def flush() -> None:
         schema = common_schema(table.schema for table in waiting)
         sink = pa.BufferOutputStream()
-        pq.write_table(
-            pa.concat_tables(conform(table, schema) for table in waiting), sink, compression="zstd"
-        )
+        alike = (table if table.schema == schema else conform(table, schema) for table in waiting)
+        pq.write_table(pa.concat_tables(alike), sink, compression="zstd")
         data = sink.getvalue().to_pybytes()
         # Named by content, so that a job which is reading an earlier version never meets a changed file.
         tables.append(f"index/samples-{len(tables):05d}-{xxhash.xxh3_64_hexdigest(data)[:8]}.parquet")

@@ -15,7 +15,7 @@ from shardflow.convert.optimize.pixels import scaled_size
 from shardflow.errors import BadDataError, UsageError
 from shardflow.sample import COORDINATES, RASTERS, Field, Kind, Kinds, Size, main_raster, parse_kinds
 from shardflow.shards.columns import array_size
-from shardflow.shards.writer import Content, Encoded, Sample, opened
+from shardflow.shards.writer import Content, Encoded, Sample, bytes_of, extension_of, unreadable
 
 Place = int | str | None  # of a member in its field: a frame's number, a view's id, or neither
 Recoded = Encoded | list[Encoded] | None  # None keeps the member as it is
@@ -121,9 +121,12 @@ def _check_size(name: str, size: Size, main: Size) -> None:
 
 @contextmanager
 def _inflated(content: Content) -> Iterator[tuple[str, memoryview]]:
-    extension, compression = format_of(content.extension if isinstance(content, Encoded) else content.suffix)
-    with opened(content, f"its {extension} member") as data:
-        yield extension, memoryview(inflate(data, compression))
+    """The member's extension and bytes. An error in the block names the member."""
+    extension, compression = format_of(extension_of(content))
+    try:
+        yield extension, memoryview(inflate(bytes_of(content), compression))
+    except (OSError, BadDataError) as error:
+        raise unreadable(content, f"*.{extension}", error) from None
 
 
 def _members(value: Any) -> dict[Place, Content]:
