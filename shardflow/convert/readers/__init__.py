@@ -12,6 +12,12 @@ READERS = {
     "videos": "shardflow.convert.readers.videos:read",
     "frames": "shardflow.convert.readers.frames:read",
     "images": "shardflow.convert.readers.images:read",
+    "manifest": "shardflow.convert.readers.manifest:read",
+    "coco": "shardflow.convert.readers.coco:read",
+    "ytvis": "shardflow.convert.readers.ytvis:read",
+    "vace": "shardflow.convert.readers.vace:read",
+    "hoho": "shardflow.convert.readers.hoho:read",
+    "tar": "shardflow.convert.readers.tar:read",
 }
 
 
