@@ -1,0 +1,66 @@
+from collections.abc import Collection
+from dataclasses import dataclass
+from random import Random
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from shardflow.errors import UsageError
+from shardflow.sample import FIELDS, RASTERS, Field, Item, Kind
+from shardflow.stages.fields.edits import fields_of
+from shardflow.stages.stage import Stage
+
+
+@dataclass
+class ToPIL(Stage):
+    """Turn pictures into RGB PIL images, and footage or views into lists of them. It comes after resizing.
+
+    Id maps and depth keep their numbers: as `L` or `RGB` where they are 8-bit, as `I;16` where they fit in
+    16 bits, and otherwise as `I` or `F`. `fields` names the fields to turn; by default, all of these kinds.
+    """
+
+    fields: Collection[str] | str | None = None
+    draws = False
+
+    def apply(self, item: Item, rng: Random) -> Item:
+        only = [self.fields] if isinstance(self.fields, str) else self.fields
+        turned = {}
+        for name, field in fields_of(item, only).items():
+            if field.kind in RASTERS:
+                item[name] = _images(name, item[name], field.kind)
+                turned[name] = Field(Kind.VALUE, field.axis, field.free, field.stacked)
+        item[FIELDS] = item[FIELDS] | turned
+        return item
+
+
+def _images(name: str, value: Any, kind: Kind) -> Any:
+    if isinstance(value, torch.Tensor):
+        value = value.numpy()
+    if isinstance(value, np.ndarray) and value.ndim == 3:
+        return _image(name, value, kind)
+    if isinstance(value, np.ndarray | list):
+        return [_images(name, entry, kind) for entry in value]
+    return value
+
+
+def _image(name: str, planes: np.ndarray, kind: Kind) -> Image.Image:
+    channels, height, width = planes.shape
+    if planes.dtype == np.bool_:
+        planes = planes.astype(np.uint8)
+    if planes.dtype == np.uint8 and channels in (1, 3):
+        # Pillow reads the planes in place, so each pixel is copied once.
+        bands = [Image.frombuffer("L", (width, height), np.ascontiguousarray(plane)) for plane in planes]
+        if channels == 1 and kind != Kind.PICTURE:
+            return bands[0].copy()
+        return Image.merge("RGB", bands * (3 // channels))
+    if channels == 1 and kind != Kind.PICTURE:
+        for dtype in (np.float32,) if planes.dtype.kind == "f" else (np.uint16, np.int32):
+            values = planes[0].astype(dtype)
+            if dtype is np.float32 or np.array_equal(values, planes[0]):
+                return Image.fromarray(values)
+    raise UsageError(
+        f"PIL has no mode for the {planes.dtype} {kind} {name!r} of {channels} channels; "
+        "leave it out with ToPIL(fields=...)."
+    )
