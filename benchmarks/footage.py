@@ -17,8 +17,8 @@ def largest(corpus: Path, suffix: str, count: int) -> list[Path]:
 
 
 def videos(corpus: Path) -> list[Path]:
-    """The four largest MP4 files."""
-    return largest(corpus, ".mp4", 4)
+    """The three largest MP4 files."""
+    return largest(corpus, ".mp4", 3)
 
 
 def frames_of(path: Path, size: tuple[int, int]) -> Iterator[np.ndarray]:
@@ -58,6 +58,6 @@ def write_h264(path: Path, frames: Iterable[np.ndarray], fps: int = 30) -> None:
         stream = container.add_stream("libx264", fps, {"thread_type": "frame"})
         for number, pixels in enumerate(frames):
             if not number:
-                stream.height, stream.width = pixels.shape[:2]
+                stream.codec_context.height, stream.codec_context.width = pixels.shape[:2]
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
         container.mux(stream.encode(None))

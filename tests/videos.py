@@ -60,7 +60,7 @@ def sequential_frames(data):
     """Every frame as RGB [3, H, W], turned upright, by PyAV alone."""
     with av.open(io.BytesIO(data)) as container:
         stream = container.streams.best("video")
-        stream.thread_count = 1
+        stream.codec_context.thread_count = 1
         return [
             np.rot90(frame.to_ndarray(format="rgb24", threads=1), frame.rotation // 90).transpose(2, 0, 1)
             for frame in container.decode(stream)

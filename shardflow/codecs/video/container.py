@@ -67,7 +67,6 @@ def open_container(data: memoryview, *, headers_only: bool = False) -> Iterator[
         "r",
         options=DECODER_OPTIONS | (_HEADERS_ONLY if headers_only else {}),
         container_options=_CONFINED,
-        metadata_errors="replace",
     ) as container:
         yield container
 

@@ -120,8 +120,8 @@ def _table(
     fps, duration, uneven_times = frame_timing(
         _timestamps(packets, shown.tolist()),
         len(shown),
-        stream.time_base or Fraction(1),
-        stream.average_rate or stream.guessed_rate,
+        Fraction(stream.time_base or 1),
+        Fraction(stream.average_rate or stream.guessed_rate or 0),
         packets.durations[shown[-1]],
     )
     orientation = orientation_of(first)
