@@ -1,0 +1,1 @@
+"""A small video classifier, trained with DistributedDataParallel. It is there to be run, read and copied."""

@@ -1,0 +1,57 @@
+"""A classification task for any dataset of videos, frames or images."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow.compute as pc
+
+import shardflow as sf
+from shardflow.sample import Item
+from shardflow.training.settings import Settings
+
+
+class Task(NamedTuple):
+    pipeline: sf.Pipeline  # its batches have `label`, and the pictures under `field`
+    field: str
+    classes: int
+    description: str
+
+
+def make_task(url: str, settings: Settings) -> Task:
+    """Tell the dataset's classes apart or, if it has none, which way up a clip has been turned."""
+    source = sf.Shards(url)
+    stored = source.dataset.manifest.fields or {}
+    field = next((name for name in ("video", "image") if name in stored), None)
+    if field is None:
+        raise sf.UsageError(
+            f"{source!r} has no field 'video' or 'image'; make one with `shardflow convert videos`, "
+            "`frames` or `images`."
+        )
+    stages: list[sf.Stage] = [sf.Decode()]
+    if field == "video":
+        stages += [sf.Window(2 * settings.frames), sf.StrideSample(settings.frames, stride=(1, 2))]
+    stages.append(sf.Augment(sf.RandomResizedCrop(settings.size, scale=(0.6, 1)), sf.ColorJitter(0.2, 0.2)))
+    if source.classes:
+        classes, description = len(source.classes), f"{len(source.classes):,} classes"
+        if unlabelled := sum(rows["label"].null_count for rows in source.scan(["label"])):
+            stages.insert(0, sf.Filter(pc.field("label").is_valid()))
+            description += f" (leaving out {unlabelled:,} without a class)"
+    else:
+        classes, description = 4, "no classes, so the model learns which way up a picture is"
+        stages.append(sf.Map(_Turn(field)))
+    pipeline = sf.Pipeline(
+        sf.Shards(url, fields=[field]),
+        *stages,
+        global_batch_size=settings.global_batch_size,
+        shuffle=True,
+        seed=settings.seed,
+    )
+    return Task(pipeline, field, classes, f"{len(source):,} {field}s, {description}")
+
+
+class _Turn(NamedTuple):
+    field: str
+
+    def __call__(self, item: Item, rng: np.random.Generator) -> Item:
+        quarters = int(rng.integers(4))
+        return item | {self.field: item[self.field].rot90(quarters, (-2, -1)), "label": quarters}
