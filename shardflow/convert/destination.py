@@ -2,21 +2,23 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 from typing import Any
 
-from shardflow.errors import UsageError
+from shardflow.convert.reader import Skipped
+from shardflow.errors import MissingFileError, StorageError, UsageError
 from shardflow.shards.index_file import Receipt, parse_receipt
 from shardflow.shards.manifest import MANIFEST, UNFINISHED, Manifest, index_path
-from shardflow.storage import Storage, join, parent, redact
+from shardflow.storage import Storage, is_local, join, parent, redact
 
-_SHARD_FILE = re.compile(r"(?:index/)?(shard-\d{6,}\.tar)(?:\.idx)?")
-_OTHER_FILE = re.compile(r"index/samples-\d{5,}-[0-9a-f]{8}\.parquet|skipped(-\d{6,})?\.jsonl")
-_PARTIAL_FILE = re.compile(r"(index/)?\.[0-9a-f]{16}\.partial")
-
-
-def shard_name(number: int) -> str:
-    return f"shard-{number:06d}.tar"
+_SHARD = re.compile(r"shard-(\d{6,})\.tar")
+_OWN_FILE = re.compile(
+    rf"{_SHARD.pattern}|index/({_SHARD.pattern}\.idx|samples-\d+-\w+\.parquet)|(index/)?\.\w{{16}}\.partial"
+)
+_SKIPPED_LIST = re.compile(r"skipped(-\d{6,})?\.jsonl")
+_REMOTE_READS = 32
 
 
 class Destination:
@@ -31,74 +33,106 @@ class Destination:
         if append and overwrite:
             raise UsageError("--append keeps the dataset and --overwrite replaces it; pass only one.")
         self.storage, self.folder = storage, folder
-        self.base = Manifest([], [], {})  # what the new shards are added to
         self._command = command | {"append": append}
-        self._stamps: dict[str, str] = {}  # of the shards that an unfinished run planned
-        self._replace = False
+        self._marker: dict[str, Any] = {}  # what `begin` wrote
+
+        has_manifest = storage.exists(join(folder, MANIFEST))
+        # What the new shards are added to.
+        self.base = Manifest.read(storage, folder) if append and has_manifest else Manifest([], [], {})
+        if self.base.fields is None:
+            raise UsageError(
+                f"{redact(folder)} holds tars that shardflow did not write; convert into another."
+            )
+        listed = {shard.path for shard in self.base.shards}
+        self._first = max((int(match[1]) + 1 for match in map(_SHARD.fullmatch, listed) if match), default=0)
 
         marker = self._read_marker()
-        has_manifest = storage.exists(join(folder, MANIFEST))
-        if marker and marker["command"] == self._command:
-            self._resume(marker)
-        elif overwrite:
-            self._replace = True
-        elif append and has_manifest:
-            self.base = Manifest.read(storage, folder)
-        elif has_manifest:
-            raise self._refusal("already holds a dataset; pass --append to add to it")
-        elif marker:
+        if marker and has_manifest and (overwrite or marker["first_shard"] != self._first):
+            marker = None  # it speaks of another version of the dataset
+        resuming = marker is not None and marker["command"] == self._command
+        self._stamps: dict[str, str] = marker["stamps"] if marker and resuming else {}
+        self._replace = overwrite and not resuming
+        self._committed = has_manifest and not append and not overwrite
+        if resuming or overwrite:
+            return
+        if self._committed:
+            raise self._holds_dataset()
+        if marker and not has_manifest:
             old = marker["command"]
             changed = next(name for name, value in self._command.items() if old.get(name) != value)
             raise self._refusal(
                 f"holds an unfinished conversion with {changed}={old.get(changed)!r}, "
                 f"not {self._command[changed]!r}; repeat that command to finish it"
             )
-        elif any(map(_SHARD_FILE.fullmatch, self._files())):
-            raise self._refusal("holds shards without a manifest; run `shardflow index` to use them")
-        if self.base.fields is None:
-            raise UsageError(
-                f"{redact(folder)} holds tars that shardflow did not write; convert into another."
-            )
+        # An append takes the place of any other that is unfinished.
+        if any(map(_SHARD.fullmatch, self._files() - listed - set(marker["stamps"] if marker else ()))):
+            raise self._refusal("holds shards without a manifest entry; run `shardflow index` to use them")
+
+    def new_names(self) -> Iterator[str]:
+        return (f"shard-{number:06d}.tar" for number in count(self._first))
 
     def begin(self, stamps: Mapping[str, str]) -> set[str]:
         """Mark the folder as unfinished, to hold shards with these stamps. Returns those it has already."""
+        if self._committed and stamps != self._stamps:  # the last run ended just after its commit
+            raise self._holds_dataset()
         if self._replace:
             self._remove(UNFINISHED)
             self._remove(MANIFEST)
         files = self._files()
         valid = {path for path, stamp in stamps.items() if self._stamps.get(path) == stamp}
         finished = {path for path in valid if path in files and index_path(path) in files}
-        keep = finished | {shard.path for shard in self.base.shards}
-        for name in files:
-            if shard := _SHARD_FILE.fullmatch(name):
-                stale = shard[1] not in keep
-            else:
-                stale = bool(_PARTIAL_FILE.fullmatch(name) or (self._replace and _OTHER_FILE.fullmatch(name)))
-            if stale:
-                self._remove(name)
-        base = self.base
-        before = {"shards": len(base.shards), "tables": base.tables, "fields": base.fields, "info": base.info}
-        marker = {"command": self._command, "base": before, "stamps": stamps}
-        self.storage.write(join(self.folder, UNFINISHED), json.dumps(marker, indent=1).encode())
+        if not self._committed:
+            self._sweep(files, self.base, finished)
+        for name in filter(_SKIPPED_LIST.fullmatch, files if self._replace else ()):
+            self._remove(name)
+        self._marker = {"command": self._command, "first_shard": self._first, "stamps": stamps}
+        self.storage.write(join(self.folder, UNFINISHED), json.dumps(self._marker, indent=1).encode())
         return finished
 
     def receipts(self, paths: list[str]) -> Iterator[Receipt]:
-        return (parse_receipt(self.storage.read(join(self.folder, index_path(path)))) for path in paths)
+        def read(path: str) -> Receipt:
+            return parse_receipt(self.storage.read(join(self.folder, index_path(path))))
+
+        self._check_alone()
+        step = 1 if is_local(self.folder) else _REMOTE_READS
+        with ThreadPoolExecutor(step) as threads:
+            for at in range(0, len(paths), step):
+                yield from threads.map(read, paths[at : at + step])
+
+    def write_skipped(self, skipped: list[Skipped]) -> str | None:
+        """Returns the list's URL, unless it is empty. Each append has a list of its own."""
+        name = f"skipped-{self._first:06d}.jsonl" if self._first else "skipped.jsonl"
+        if not skipped:
+            self._remove(name)
+            return None
+        lines = "".join(f"{json.dumps(each._asdict())}\n" for each in skipped)
+        self.storage.write(url := join(self.folder, name), lines.encode())
+        return url
 
     def commit(self, manifest: Manifest) -> None:
-        manifest.write(self.storage, self.folder)
+        self._check_alone()
+        self._sweep(self._files(), manifest)  # such as what a lost machine was writing
+        if manifest is not self.base:
+            manifest.write(self.storage, self.folder)
         self._remove(UNFINISHED)
 
-    def _resume(self, marker: dict[str, Any]) -> None:
-        before, self._stamps = marker["base"], marker["stamps"]
-        shards = (
-            Manifest.read(self.storage, self.folder).shards[: before["shards"]] if before["shards"] else []
-        )
-        self.base = Manifest(shards, before["tables"], before["fields"], before["info"])
+    def _sweep(self, files: set[str], manifest: Manifest, finished: Collection[str] = ()) -> None:
+        tars = {*finished, *(shard.path for shard in manifest.shards)}
+        for name in filter(_OWN_FILE.fullmatch, files - {*tars, *map(index_path, tars), *manifest.tables}):
+            self._remove(name)
+
+    def _check_alone(self) -> None:
+        if self._read_marker() != self._marker:
+            raise StorageError(
+                f"another conversion has written to {redact(self.folder)} meanwhile; run one at a time."
+            )
 
     def _read_marker(self) -> dict[str, Any] | None:
-        url = join(self.folder, UNFINISHED)
-        return json.loads(self.storage.read(url)) if self.storage.exists(url) else None
+        try:
+            marker = json.loads(self.storage.read(join(self.folder, UNFINISHED)))
+            return {name: marker[name] for name in ("command", "first_shard", "stamps")}
+        except (MissingFileError, ValueError, KeyError, TypeError):
+            return None  # any shards that it spoke of are then refused as unknown
 
     def _files(self) -> set[str]:
         return {
@@ -109,6 +143,9 @@ class Destination:
 
     def _remove(self, name: str) -> None:
         self.storage.remove(join(self.folder, name))
+
+    def _holds_dataset(self) -> UsageError:
+        return self._refusal("already holds a dataset; pass --append to add to it")
 
     def _refusal(self, reason: str) -> UsageError:
         return UsageError(f"{redact(self.folder)} {reason}, or pass --overwrite to replace it.")

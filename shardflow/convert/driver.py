@@ -13,18 +13,18 @@ from typing import Any, TypeVar
 import numpy as np
 import xxhash
 
-from shardflow.convert.destination import Destination, shard_name
+from shardflow.convert.destination import Destination
 from shardflow.convert.plan import Listing, PlannedShard, default_shard_bytes, key_hash
 from shardflow.convert.reader import Options, Reader, Settings, Skipped, bad_source
 from shardflow.convert.readers import find_reader, read_samples
 from shardflow.convert.shard_task import ShardJob
-from shardflow.convert.tasks import run_tasks
+from shardflow.convert.tasks import check_pool, run_tasks
 from shardflow.errors import BadDataError, UsageError
 from shardflow.sample import KEY
 from shardflow.shards.dataset import Dataset
 from shardflow.shards.index_file import Receipt
 from shardflow.shards.writer import gather
-from shardflow.storage import Storage, is_local, join, normalize, parse_size
+from shardflow.storage import Storage, is_local, normalize, parse_size
 
 Location = str | os.PathLike[str]
 Progress = Callable[[str, int, int | None], object]  # a phase, the samples done, and their total if known
@@ -77,6 +77,7 @@ def convert(
         raise UsageError(f"{folder} is the source; write the dataset to another folder.")
     if short_side is not None and short_side < 2:
         raise UsageError(f"--short-side {short_side} leaves no picture; use 2 or more.")
+    check_pool(workers, ray)
     shard_bytes = None if shard_size is None else parse_size(shard_size)
     options = Options(
         root=_existing(root) if root else None,
@@ -106,14 +107,12 @@ def convert(
             raise UsageError(f"{source} has no samples in the format {name!r}{reason}; check both.")
         if base.shards:
             report.already_there = _leave_out_known(listing, destination, options)
-            if not len(listing.entries):
-                return report
         if shuffle:
             listing.shuffle()
         shard_bytes = shard_bytes or default_shard_bytes(
             listing.num_bytes, recoded=optimize or bool(short_side)
         )
-        shards = {shard_name(n): shard for n, shard in enumerate(listing.cut(shard_bytes), len(base.shards))}
+        shards = dict(zip(destination.new_names(), listing.cut(shard_bytes), strict=False))
         info = options.info | {"conversions": [*base.info.get("conversions", []), method]}
         job = ShardJob(storage, folder, listing.kinds, info, optimize, short_side, skip_bad)
         report.shards, report.source_bytes = len(shards), listing.num_bytes
@@ -194,12 +193,10 @@ def _commit(job: ShardJob, paths: list[str], destination: Destination, report: R
 
     base = replace(destination.base, info=dict(job.info))
     manifest = gather(job.storage, job.folder, map(tallied, destination.receipts(paths)), base)
-    if not report.samples:
+    if not report.samples and not base.shards:
         name, reason, _ = report.skipped[-1]
         raise BadDataError(f"no sample could be read ({name}: {reason.rstrip('.')}); check the source.")
-    if report.skipped:
-        name = f"skipped-{len(base.shards):06d}.jsonl" if base.shards else "skipped.jsonl"
-        report.skipped_list = join(job.folder, name)
-        lines = "".join(f"{json.dumps(skipped._asdict())}\n" for skipped in report.skipped)
-        job.storage.write(report.skipped_list, lines.encode())
+    report.skipped_list = destination.write_skipped(report.skipped)
+    if not report.samples:  # an append that found nothing new
+        manifest, report.shards, report.stored_bytes = destination.base, 0, 0
     destination.commit(manifest)

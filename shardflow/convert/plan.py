@@ -1,12 +1,13 @@
 """Cuts a reader's samples into shards. The samples wait in a temporary file, so memory stays small."""
 
+import io
 import os
 import pickle
 import stat
 from array import array
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import cloudpickle
 import numpy as np
@@ -48,8 +49,7 @@ class Listing:
                 raise UsageError(f"the reader gave a {type(sample).__name__}; yield a Sample or a Deferred.")
             if measured := self._measure(sample):
                 self._declare(sample)
-                # Only cloudpickle takes closures and a script's own functions, but it is slower.
-                pickled = (cloudpickle if isinstance(sample, Deferred) else pickle).dumps(sample)
+                pickled = _pickle(sample)
                 stop = start + self._spool.write(pickled)
                 size, stamp = measured
                 numbers.extend(
@@ -87,7 +87,7 @@ class Listing:
     def _measure(self, sample: Sample | Deferred) -> tuple[int, int] | None:
         """The sample's size and a digest of its files' sizes and times, or None if one is missing."""
         size, states = 0, array("q")
-        for content in sample.sources if isinstance(sample, Deferred) else _contents(sample):
+        for content in contents_of(sample):
             if isinstance(content, Encoded):
                 size += len(content.data)
                 continue
@@ -98,11 +98,19 @@ class Listing:
             except OSError as error:
                 self._options.reject(sample.key, f"cannot read {content}: {error.strerror}")
                 return None
+            if os.fspath(content).endswith(".tar"):
+                self._refuse_own_shard(Path(content))
             size += status.st_size
             states.extend((status.st_size, status.st_mtime_ns))
         if isinstance(sample, Deferred) and sample.size is not None:
             size = sample.size
         return size, xxhash.xxh3_64_intdigest(states)
+
+    def _refuse_own_shard(self, path: Path) -> None:
+        if (dest := self._options.dest) and path.resolve().parent == dest.resolve():
+            raise UsageError(
+                f"the source {path} lies in the destination; write the dataset to another folder."
+            )
 
     def _declare(self, sample: Sample | Deferred) -> None:
         kinds = {
@@ -131,12 +139,36 @@ class Listing:
             seen.add(key)
 
 
-def _contents(sample: Sample) -> Iterator[Content]:
+class _CodePickler(cloudpickle.Pickler):
+    """Takes closures and a script's own functions. These refer to themselves, so each is pickled apart."""
+
+    def reducer_override(self, value: Any) -> Any:
+        by_name = super().reducer_override(value) is NotImplemented
+        return NotImplemented if by_name else (pickle.loads, (cloudpickle.dumps(value),))
+
+
+def _pickle(sample: Sample | Deferred) -> bytes:
+    """The same bytes for equal samples, so that they can be stamped."""
+    file = io.BytesIO()
+    pickler = _CodePickler(file) if isinstance(sample, Deferred) else pickle.Pickler(file)
+    pickler.fast = True  # keeps no memo, which would tell equal strings from identical ones
+    try:
+        pickler.dump(sample)
+    except (RecursionError, ValueError, pickle.PicklingError):  # only with a memo can a value hold itself
+        return cloudpickle.dumps(sample)
+    return file.getvalue()
+
+
+def contents_of(sample: Sample | Deferred) -> Iterator[Content]:
+    if isinstance(sample, Deferred):
+        yield from sample.sources
+        return
     for name, value in sample.fields.items():
         if isinstance(value, Path | Encoded):
             yield value
             continue
-        for content in value.values() if isinstance(value, Mapping) else value:
+        members = list(value.values()) if isinstance(value, Mapping) else value
+        for content in members if isinstance(members, Sequence) else [value]:
             if not isinstance(content, Path | Encoded):
                 raise UsageError(
                     f"field {name!r} of {sample.key!r} holds a {type(content).__name__}; "

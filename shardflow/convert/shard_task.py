@@ -1,17 +1,19 @@
 """The work for one shard, which gives the same bytes wherever and however often it runs."""
 
+import os
 import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from shardflow.convert.optimize import Recoder
+from shardflow.convert.plan import contents_of
 from shardflow.convert.reader import Deferred, Skipped, bad_source
-from shardflow.errors import BadDataError, UsageError
+from shardflow.errors import BadDataError, StorageError, UsageError
 from shardflow.sample import parse_kinds
-from shardflow.shards.manifest import index_path
-from shardflow.shards.writer import Sample, TarWriter
-from shardflow.storage import Storage, join
+from shardflow.shards.manifest import UNFINISHED, index_path
+from shardflow.shards.writer import Encoded, Sample, TarWriter
+from shardflow.storage import Storage, join, redact
 
 
 @dataclass(frozen=True)
@@ -29,13 +31,19 @@ class ShardJob:
     def write(self, task: tuple[str, list[bytes]]) -> int:
         """Write a tar of pickled samples, then its index file, which shows that the shard is finished."""
         path, samples = task
+        if not self.storage.exists(join(self.folder, UNFINISHED)):
+            raise StorageError(
+                f"a worker cannot see the conversion in {redact(self.folder)}; "
+                "write to storage that all machines share, with one command at a time."
+            )
         skipped, prepare = [], self._preparer()
         with self.storage.create(join(self.folder, path)) as file:
             writer = TarWriter(file, self.kinds, self.info)
-            for listed in map(pickle.loads, samples):
+            for listed in map(_unpickle, samples):
                 try:
                     writer.add(prepare(listed))
                 except BadDataError as error:
+                    _check_reachable(listed)
                     if not self.skip_bad:
                         raise bad_source(listed.key, str(error)) from None
                     skipped.append(Skipped(listed.key, str(error), bad=True))
@@ -60,3 +68,20 @@ class ShardJob:
             if self.kinds.get(name, "opaque") != str(field):
                 raise UsageError(f"{listed.key!r} was built with {name!r} as {field}; add that to its kinds.")
         return Sample(listed.key, built.fields, built.metadata | listed.metadata, listed.kinds)
+
+
+def _unpickle(pickled: bytes) -> Sample | Deferred:
+    """Of the listing that this conversion made; nothing from a dataset is ever unpickled."""
+    try:
+        return pickle.loads(pickled)
+    except ModuleNotFoundError as error:
+        raise UsageError(f"a worker cannot import {error.name}; install it on every machine.") from None
+
+
+def _check_reachable(listed: Sample | Deferred) -> None:
+    """A file that was there when listed is not bad data: skipping it would hide a lost mount."""
+    for content in contents_of(listed):
+        if not isinstance(content, Encoded) and not os.path.exists(content):
+            raise StorageError(
+                f"{content} is gone, or this machine cannot see it; every worker needs it at that path."
+            )

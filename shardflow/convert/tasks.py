@@ -1,9 +1,12 @@
 """Runs independent, repeatable tasks in local processes or on a Ray cluster."""
 
+import importlib.util
 import logging
 import multiprocessing
 import os
+import shutil
 import signal
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -29,6 +32,16 @@ class _Pool(NamedTuple):
     capacity: Callable[[], int]  # how many tasks to keep in flight
 
 
+def check_pool(workers: int | None, ray: str | None) -> None:
+    """`run_tasks` does this too. Call it to fail before a long preparation."""
+    if workers is not None and workers < 1:
+        raise UsageError(f"{workers} workers cannot do anything; ask for 1 or more.")
+    if ray == "local":  # which would make Ray start a cluster
+        raise UsageError("--ray takes the address of a running cluster; leave it out to use this machine.")
+    if ray and not importlib.util.find_spec("ray"):
+        raise UsageError("--ray needs Ray; install it with `pip install 'shardflow[ray]'`.")
+
+
 def run_tasks(
     function: Callable[[Task], Result],
     tasks: Iterable[Task],
@@ -41,8 +54,7 @@ def run_tasks(
 
     Tasks are drawn only as workers need them. An error, or Ctrl-C, stops every worker before it is raised.
     """
-    if workers is not None and workers < 1:
-        raise UsageError(f"{workers} workers cannot do anything; ask for 1 or more.")
+    check_pool(workers, ray)
     tasks = iter(tasks)
     # A spare process keeps the cores busy while another waits for the disk.
     first = list(islice(tasks, 1 if ray else workers or loky.cpu_count() + 1))
@@ -78,11 +90,12 @@ def _local_pool(workers: int) -> Iterator[_Pool]:
     # Forking saves each worker its imports, and is safe only in a process with no other thread. Otherwise
     # loky starts fresh ones, which, unlike those of multiprocessing, do not run the caller's script again.
     alone = os.path.isdir(_THREADS) and len(os.listdir(_THREADS)) == 1
+    scratch = tempfile.mkdtemp(prefix="shardflow-")  # a killed worker cannot remove its temporary files
     executor = loky.ProcessPoolExecutor(
         workers,
         context=multiprocessing.get_context("fork") if alone else None,
         initializer=_serve,
-        initargs=(os.getpid(),),
+        initargs=(os.getpid(), scratch),
         env=_ONE_THREAD,
     )
     try:
@@ -93,16 +106,19 @@ def _local_pool(workers: int) -> Iterator[_Pool]:
         ) from None
     finally:
         executor.shutdown(kill_workers=True)
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _serve(parent: int) -> None:
+def _serve(parent: int, scratch: str) -> None:
     """Leave Ctrl-C to the parent, and do not outlive it."""
 
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.1)
+        shutil.rmtree(scratch, ignore_errors=True)
         os._exit(1)
 
+    tempfile.tempdir = scratch
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()
     bytes(30 << 20)  # once glibc has freed a large block, it keeps memory instead of faulting it in again
@@ -110,13 +126,16 @@ def _serve(parent: int) -> None:
 
 @contextmanager
 def _ray_pool(address: str, workers: int | None) -> Iterator[_Pool]:
-    try:
-        import ray
-    except ImportError:
-        raise UsageError("--ray needs Ray; install it with `pip install 'shardflow[ray]'`.") from None
-    if address == "local":  # which would make Ray start a cluster
-        raise UsageError("--ray takes the address of a running cluster; leave it out to use this machine.")
-    connected_already = ray.is_initialized()
+    import ray
+
+    if not (connected_already := ray.is_initialized()):
+        try:
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        except (ConnectionError, ValueError, RuntimeError) as error:
+            reason = str(error).strip().partition("\n")[0].rstrip(".")
+            raise UsageError(
+                f"cannot join a Ray cluster at {address} ({reason}); check the address."
+            ) from None
     running: dict[Future, Any] = {}
 
     def submit(function: Callable[..., Any], *arguments: Any) -> Future:
@@ -126,12 +145,8 @@ def _ray_pool(address: str, workers: int | None) -> Iterator[_Pool]:
         return future
 
     try:
-        if not connected_already:
-            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
         call = ray.remote(num_cpus=1, max_retries=5)(lambda function, *arguments: function(*arguments))
         yield _Pool(submit, lambda: workers or 2 * max(int(ray.cluster_resources().get("CPU", 0)), 1))
-    except ConnectionError:
-        raise UsageError(f"no Ray cluster answers at {address}; check the address, or start one.") from None
     except ray.exceptions.RayTaskError:
         raise
     except ray.exceptions.RayError as error:
