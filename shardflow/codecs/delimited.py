@@ -75,7 +75,7 @@ def _header(head: list[str], separator: str, known: Collection[str]) -> tuple[tu
     plain = set(map(_plain, known))
     named = [row for row in rows[:10] if plain.intersection(row[2])]
     start, columns, _ = (named or wide or rows)[0]
-    return (bool(named), columns > 1, votes, columns), separator, start
+    return (bool(named), width > 1, votes, -start, columns), separator, start
 
 
 def _rows(lines: Iterable[str], separator: str, name: str, skipped: int) -> Iterator[list[str]]:
