@@ -30,11 +30,14 @@ def decode(
     frames: np.ndarray,
     chunks: Sequence[bytes | memoryview],
     size: tuple[int, int] | None = None,
+    *,
+    packed: bool = False,
 ) -> Iterator[tuple[int, np.ndarray]]:
     """Yield each of the sorted, unique `frames` as its number and upright uint8 RGB [3, H, W].
 
     `chunks` hold the bytes of `table.ranges(frames)`, or the whole file where that is None.
-    `size` is the height and width to scale to.
+    `size` is the height and width to scale to. With `packed`, the channels are interleaved in memory
+    where that is cheap.
     """
     runs = table.runs(frames)
     spans = table.spans(runs) if table.direct else [(0, 0, runs)]
@@ -43,7 +46,7 @@ def decode(
         for run in inside:
             try:
                 for number, frame in _decode_run(table, run, memoryview(chunk), origin):
-                    yield number, to_rgb(frame, size, table.orientation)
+                    yield number, to_rgb(frame, size, table.orientation, packed=packed)
             except av.FFmpegError as error:
                 first = min(run.wanted.values())
                 raise BadDataError(

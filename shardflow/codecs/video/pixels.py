@@ -39,18 +39,24 @@ def orientation_of(frame: av.VideoFrame) -> Orientation:
     return Orientation(True, b < 0, c < 0) if abs(b) > abs(a) else Orientation(False, d < 0, a < 0)
 
 
-def to_rgb(frame: av.VideoFrame, size: tuple[int, int], orientation: Orientation) -> np.ndarray:
-    """uint8 [3, H, W] of the given upright size."""
+def to_rgb(
+    frame: av.VideoFrame, size: tuple[int, int], orientation: Orientation, *, packed: bool = False
+) -> np.ndarray:
+    """uint8 [3, H, W] of the given upright size. `packed` prefers four bytes to a pixel, as PIL has."""
     height, width = size[::-1] if orientation.transpose else size
     source = frame.width, frame.height, frame.format.name
-    reformatter = _reformatters.get(source, width, height, frame.colorspace, frame.color_range)
-    if source[:2] != (width, height) or _has_exact_planar_route(*source):
+    reformatter = _reformatters.get(source, width, height, frame.colorspace, frame.color_range, packed)
+    scaled, direct = source[:2] != (width, height), _has_exact_planar_route(*source)
+    if packed and direct and not scaled and not frame.format.is_rgb:
+        words = reformatter.reformat(frame, format="rgb0", threads=1).planes[0]
+        pixels = plane_rows(words, 4 * width).reshape(height, width, 4).transpose(2, 0, 1)[:3]
+    elif scaled or direct:
         green, blue, red = reformatter.reformat(frame, width, height, "gbrp", threads=1).planes
         pixels = np.empty((3, height, width), np.uint8)
         pixels[0], pixels[1], pixels[2] = (plane_rows(plane, width) for plane in (red, green, blue))
     else:
-        packed = reformatter.reformat(frame, format="rgb24", threads=1).planes[0]
-        pixels = plane_rows(packed, 3 * width).reshape(height, width, 3).transpose(2, 0, 1)
+        triples = reformatter.reformat(frame, format="rgb24", threads=1).planes[0]
+        pixels = plane_rows(triples, 3 * width).reshape(height, width, 3).transpose(2, 0, 1)
     if orientation.transpose:
         pixels = pixels.transpose(0, 2, 1)
     if orientation.flip_rows:

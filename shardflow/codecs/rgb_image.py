@@ -1,0 +1,46 @@
+"""RGB PIL images whose pixels lie in pooled memory."""
+
+import numpy as np
+import pyarrow as pa
+from numpy.lib.stride_tricks import as_strided
+from PIL import Image
+
+_PIXEL = np.dtype("<u4")  # as Pillow keeps it: red, green, blue and an unused byte
+_UNUSED = np.uint32(0xFF000000)
+_GREY = np.uint32(0x010101)
+
+
+def rgb_image(planes: np.ndarray) -> Image.Image:
+    """A copy of uint8 [3, H, W] or grey [1, H, W], however that lies in memory.
+
+    Pillow's own images are fresh pages each time, and faulting those in costs more than decoding a frame of
+    video. Arrow's allocator hands freed pages out again, and Pillow uses its buffers in place.
+    """
+    channels, height, width = planes.shape
+    buffer = pa.allocate_buffer(height * width * _PIXEL.itemsize)
+    pixels = np.frombuffer(buffer, _PIXEL).reshape(height, width)
+    if channels == 1:
+        np.multiply(planes[0], _GREY, out=pixels)
+    elif planes.strides[0] == 1 and planes.strides[2] in (3, 4):
+        _copy_interleaved(planes.transpose(1, 2, 0), pixels)
+    else:
+        _interleave(planes, pixels)
+    array = pa.Array.from_buffers(pa.uint32(), height * width, [None, buffer])
+    return Image.fromarrow(array, "RGB", (width, height))
+
+
+def _copy_interleaved(colours: np.ndarray, pixels: np.ndarray) -> None:
+    """Four bytes at a time. The last column has no fourth byte that is safe to read."""
+    height, width, _ = colours.shape
+    words = as_strided(colours, (height, width - 1, 4)).view(_PIXEL)[..., 0]
+    np.bitwise_or(words, _UNUSED, out=pixels[:, :-1])
+    pixels[:, -1] = _UNUSED
+    pixels[:, -1:].view(np.uint8)[:, :3] = colours[:, -1]
+
+
+def _interleave(planes: np.ndarray, pixels: np.ndarray) -> None:
+    red, green, blue = planes
+    upper = np.multiply(blue, 256, dtype=np.uint16)
+    upper |= green
+    np.multiply(upper, 256, out=pixels, dtype=np.uint32)
+    pixels |= red
