@@ -4,14 +4,16 @@ import gzip
 import io
 import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from shardflow.codecs import arrays
+from shardflow.codecs import arrays, lz4
 from shardflow.errors import BadDataError
 
 MAX_INFLATED_BYTES = 4 << 30
+_PART_BYTES = 4 << 20
 
 
 class Codec(NamedTuple):
@@ -40,28 +42,40 @@ def register_codec(extension: str, decode: Callable[[bytes], Any]) -> None:
     CODECS[extension.lower().lstrip(".")] = Codec(decode)
 
 
-def _gunzip(data: bytes | memoryview) -> bytes:
-    file, parts = gzip.GzipFile(fileobj=io.BytesIO(data)), []
-    while part := file.read(1 << 20):
+def _read_all(file: Any) -> bytes:
+    parts = []
+    while part := file.read(_PART_BYTES):
+        check_inflated_size(len(parts) * _PART_BYTES)
         parts.append(part)
-        _check_inflated_size(len(parts) - 1 << 20)
     return b"".join(parts)
+
+
+def _gunzip(data: bytes | memoryview) -> bytes:
+    return _read_all(gzip.GzipFile(fileobj=io.BytesIO(data)))
 
 
 def _unzstd(data: bytes | memoryview) -> bytes:
-    file, parts = pa.input_stream(pa.py_buffer(data), compression="zstd"), []
-    while part := file.read(1 << 24):
-        parts.append(part)
-        _check_inflated_size(len(parts) - 1 << 24)
-    return b"".join(parts)
+    return _read_all(pa.input_stream(pa.py_buffer(data), compression="zstd"))
 
 
-def _check_inflated_size(size: int) -> None:
+def _unlz4(data: bytes | memoryview) -> bytes | memoryview:
+    if size := lz4.stated_size(data):
+        check_inflated_size(size)
+        with suppress(OSError):  # several frames, of which the first states only its own size
+            return lz4.decompress(data, size)
+    return _read_all(pa.input_stream(pa.py_buffer(data), compression="lz4"))
+
+
+def check_inflated_size(size: int) -> None:
     if size >= MAX_INFLATED_BYTES:
         raise ValueError(f"it inflates past the limit of {MAX_INFLATED_BYTES >> 30} GiB")
 
 
-COMPRESSIONS: Mapping[str, Callable[[bytes | memoryview], bytes]] = {"gz": _gunzip, "zst": _unzstd}
+COMPRESSIONS: Mapping[str, Callable[[bytes | memoryview], bytes | memoryview]] = {
+    "gz": _gunzip,
+    "zst": _unzstd,
+    "lz4": _unlz4,
+}
 
 
 class Format(NamedTuple):
