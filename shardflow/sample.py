@@ -28,6 +28,7 @@ class Kind(StrEnum):
     PICTURE = "picture"  # uint8 [3, H, W]
     ID_MAP = "id_map"  # [C, H, W]; never interpolated or recoloured
     DEPTH = "depth"  # [1, H, W]; likewise
+    MASKS = "masks"  # a list with a run-length `Mask`, or None, for each object
     BOXES = "boxes"  # [..., 4] as x0, y0, x1, y1 in pixels
     POINTS = "points"  # [..., 2 or more], starting with x, y in pixels
     INTRINSICS = "intrinsics"  # [3, 3]

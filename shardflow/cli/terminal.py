@@ -1,12 +1,12 @@
 """Output for all commands. Import it inside a command's function, since rich is slow to load."""
 
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich import progress
 from rich.console import Console
-from rich.filesize import decimal as format_size
+
+from shardflow.wording import count, format_size, harmless
 
 __all__ = ["complain", "console", "count", "format_size", "harmless", "progress_bar", "say"]
 
@@ -14,24 +14,14 @@ __all__ = ["complain", "console", "count", "format_size", "harmless", "progress_
 console = Console(markup=False, emoji=False, highlight=False)
 _errors = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-
-
-def harmless(text: str) -> str:
-    """The text with control codes and undecodable bytes spelled out."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
-
 
 def say(text: str) -> None:
-    console.print(harmless(text), soft_wrap=True)
+    encoding = console.encoding  # a caption may hold more than the terminal can show
+    console.print(harmless(text).encode(encoding, "backslashreplace").decode(encoding), soft_wrap=True)
 
 
 def complain(text: str) -> None:
     _errors.print(harmless(text), soft_wrap=True)
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 @contextmanager

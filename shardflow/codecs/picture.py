@@ -24,20 +24,25 @@ _TOO_LARGE = f"the picture is larger than the limit of {MAX_PIXELS:,} pixels"
 
 def probe(data: bytes) -> Size:
     """The upright size. Checks, without decoding, that the file is whole."""
+    return describe(data)[0]
+
+
+def describe(data: bytes) -> tuple[Size, int]:
+    """The upright size, and the EXIF orientation by which the stored pixels become upright."""
     if header := jpeg.plain_header(data):
         if header.height * header.width > MAX_PIXELS:
             raise BadDataError(_TOO_LARGE)
         if data.rfind(b"\xff\xd9") > header.scan_offset:
-            return header.height, header.width
+            return (header.height, header.width), 1
         raise BadDataError("the JPEG is cut short")
     with _opened(data) as image:
         width, height = image.size
         if image.format == "PNG" and b"eXIf" not in data and "xmp" not in image.info:
             image.verify()  # asking a PNG for its EXIF would decode it
-            return height, width
+            return (height, width), 1
         image.load()
-        turned = image.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
-        return (image.width, image.height) if turned else (image.height, image.width)
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+        return image.size if orientation in (5, 6, 7, 8) else (image.height, image.width), orientation
 
 
 def decode_rgb(

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from shardflow.codecs import arrays, lz4
+from shardflow.codecs import arrays, lz4, rle
 from shardflow.errors import BadDataError
 
 MAX_INFLATED_BYTES = 4 << 30
+INDICES = "indices"  # a JSON list of numbers. The index holds a copy, so stages have it before the read
 _PART_BYTES = 4 << 20
 
 
@@ -34,6 +35,7 @@ CODECS: dict[str, Codec] = {
     "json": Codec(json.loads),
     "npy": Codec(arrays.decode),
     "npz": Codec(arrays.decode_archive),
+    rle.EXTENSION: Codec(rle.decode, rle.pick),
 }
 
 

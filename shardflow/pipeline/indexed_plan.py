@@ -71,8 +71,8 @@ class IndexedPlan:
         self.branches = [Branch(feed) for feed in feeds]
         self._shapes = list(dict.fromkeys(shape for branch in self.branches for shape in branch.chain.shapes))
         sizes = [sum(branch.items.sizes) for branch in self.branches]
-        self._quotas = apportion(epoch_size or sum(sizes), weights or sizes)
-        for branch, quota, weight in zip(self.branches, self._quotas, weights or sizes, strict=True):
+        self.quotas = apportion(epoch_size or sum(sizes), weights or sizes)
+        for branch, quota, weight in zip(self.branches, self.quotas, weights or sizes, strict=True):
             if weight and not quota:
                 raise UsageError(
                     f"{branch.source!r} would never be drawn; raise its weight or the epoch_size."
@@ -94,7 +94,7 @@ class IndexedPlan:
 
     def epoch(self, epoch: int, world_size: int) -> Epoch:
         supplies = []
-        for branch, quota in zip(self.branches, self._quotas, strict=True):
+        for branch, quota in zip(self.branches, self.quotas, strict=True):
             sizes = dict(zip(branch.chain.shapes, branch.items.sizes, strict=True))
             supplies.append(
                 Supply(tuple(sizes.get(shape, 0) for shape in self._shapes), quota, branch.run_length)
@@ -159,9 +159,9 @@ class IndexedPlan:
             seed = derive(self._batching.seed, cycle, source, sample, window)
             origin = Origin(branch.dataset, shard, record, source, bucket, sample, cycle)
             job = Job(branch.chain, branch.dataset.url(shard), record.key, seed, origin)
-            job.plan(
-                branch.open, record, {"window": (window, windows), "bucket": self._shapes[bucket]}, padded
-            )
+            shape = self._shapes[bucket]
+            notes = {"sample": sample, "window": (window, windows), "bucket": shape, "epoch": cycle}
+            job.plan(branch.open, record, notes, padded)
             yield job
 
     def _own_bucket(self, branch: Branch, bucket: int) -> int:
@@ -185,7 +185,7 @@ class IndexedPlan:
             "dataset": " ".join(f"{len(b.dataset.shards)}:{b.dataset.id}" for b in self.branches),
             "stages": " | ".join(", ".join(stages) for stages in selecting),
             "selected_items": " ".join(f"{sum(b.items.sizes)}:{b.items.digest}" for b in self.branches),
-            "items_per_epoch": " ".join(map(str, self._quotas)),
+            "items_per_epoch": " ".join(map(str, self.quotas)),
         }
 
     def matching(self, state: Mapping[str, Any]) -> "IndexedPlan":

@@ -12,6 +12,7 @@ from shardflow.errors import UsageError
 from shardflow.pipeline.bad_samples import BadSamples
 from shardflow.pipeline.batch import plain_memory, shared_memory
 from shardflow.pipeline.cursor import Cursor
+from shardflow.pipeline.describe import describe
 from shardflow.pipeline.executor import Result, Work, execute
 from shardflow.pipeline.indexed_plan import Feed, IndexedPlan
 from shardflow.pipeline.job import BadSample
@@ -190,7 +191,7 @@ class Pipeline(IterableDataset):
         self.__dict__.update(state, followers=weakref.WeakSet())
 
     def __repr__(self) -> str:
-        return "\n  ".join(["Pipeline:", repr(self.source), *map(repr, self.stages)])
+        return describe(self)
 
 
 def deliver(results: Generator[Result], cursor: Cursor, epoch: int, bad: BadSamples) -> Generator[Result]:

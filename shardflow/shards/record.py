@@ -1,5 +1,6 @@
 """What the index knows about one sample: where its members lie, and what is in them."""
 
+import json
 import struct
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
@@ -9,7 +10,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest as checksum
 
 from shardflow.codecs import arrays, picture, video
-from shardflow.codecs.registry import format_of, guarded, inflate
+from shardflow.codecs.registry import INDICES, format_of, guarded, inflate
 from shardflow.errors import BadDataError
 from shardflow.sample import Span
 
@@ -62,11 +63,17 @@ def probe(suffix: str, data: Any, *, strict: bool) -> Probed:
             return member._replace(height=table.size[0], width=table.size[1], details=table.pack())
         if extension == "npy":
             return member._replace(details=guarded(arrays.decode, inflate(data, compression)).shape)
+        if extension == INDICES:
+            return member._replace(details=guarded(_numbers, inflate(data, compression)))
     except BadDataError as error:
         if strict:
             raise
         return member._replace(details=str(error))
     return member
+
+
+def _numbers(data: Any) -> list[int]:
+    return np.array(json.loads(bytes(data)), np.int64).tolist()
 
 
 class Record(NamedTuple):

@@ -1,5 +1,6 @@
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 from random import Random
 from typing import Any
 
@@ -7,14 +8,17 @@ import numpy as np
 import torch
 from PIL import Image
 
+from shardflow.codecs.rgb_image import rgb_image
 from shardflow.errors import UsageError
 from shardflow.sample import FIELDS, RASTERS, Field, Item, Kind
 from shardflow.stages.fields.edits import fields_of
-from shardflow.stages.stage import Stage
+from shardflow.stages.fields.framewise import map_frames
+from shardflow.stages.fields.pending import Pending
+from shardflow.stages.stage import Edit
 
 
 @dataclass
-class ToPIL(Stage):
+class ToPIL(Edit):
     """Turn pictures into RGB PIL images, and footage or views into lists of them. It comes after resizing.
 
     Id maps and depth keep their numbers: as `L` or `RGB` where they are 8-bit, as `I;16` where they fit in
@@ -29,13 +33,23 @@ class ToPIL(Stage):
         turned = {}
         for name, field in fields_of(item, only).items():
             if field.kind in RASTERS:
-                item[name] = _images(name, item[name], field.kind)
+                item[name] = _planned(name, item[name], field)
                 turned[name] = Field(Kind.VALUE, field.axis, field.free, field.stacked)
         item[FIELDS] = item[FIELDS] | turned
         return item
 
 
+def _planned(name: str, value: Any, field: Field) -> Any:
+    """Each frame becomes an image as it leaves the decoder, with no tensor in between."""
+    if type(value) is not Pending or value.size is None:
+        return _images(name, value, field.kind)
+    images = map_frames(lambda _, frame: _image(name, frame, field.kind), [value], value.field, packed=True)
+    return images._replace(size=None)
+
+
 def _images(name: str, value: Any, kind: Kind) -> Any:
+    if type(value) is Pending:
+        return value.then(partial(_images, name, kind=kind))._replace(size=None, fuses=False)
     if isinstance(value, torch.Tensor):
         value = value.numpy()
     if isinstance(value, np.ndarray) and value.ndim == 3:
@@ -46,15 +60,13 @@ def _images(name: str, value: Any, kind: Kind) -> Any:
 
 
 def _image(name: str, planes: np.ndarray, kind: Kind) -> Image.Image:
-    channels, height, width = planes.shape
+    channels = len(planes)
     if planes.dtype == np.bool_:
         planes = planes.astype(np.uint8)
     if planes.dtype == np.uint8 and channels in (1, 3):
-        # Pillow reads the planes in place, so each pixel is copied once.
-        bands = [Image.frombuffer("L", (width, height), np.ascontiguousarray(plane)) for plane in planes]
         if channels == 1 and kind != Kind.PICTURE:
-            return bands[0].copy()
-        return Image.merge("RGB", bands * (3 // channels))
+            return Image.fromarray(planes[0].copy())
+        return rgb_image(planes)
     if channels == 1 and kind != Kind.PICTURE:
         for dtype in (np.float32,) if planes.dtype.kind == "f" else (np.uint16, np.int32):
             values = planes[0].astype(dtype)

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from shardflow.codecs import arrays, picture, video
+from shardflow.codecs import arrays, picture, rle, video
 from shardflow.codecs.registry import CODECS, format_of, guarded, inflate
 from shardflow.convert.optimize import stills, videos
-from shardflow.convert.optimize.pixels import scaled_size
+from shardflow.convert.optimize.pixels import nearest, scaled_size
 from shardflow.errors import BadDataError, UsageError
 from shardflow.sample import COORDINATES, RASTERS, Field, Kind, Kinds, Size, main_raster, parse_kinds
 from shardflow.shards.columns import array_size
@@ -42,6 +42,8 @@ class Recoder:
                         _check_size(name, size, _size_at(sizes, place))
                 elif field.kind in COORDINATES and sizes:
                     recoded[place] = self._coordinates(content, field, sizes, place)
+                elif field.kind == Kind.MASKS and self._short_side:
+                    recoded[place] = self._masks(content)
             fields[name] = _with_members(fields[name], recoded)
         return replace(sample, fields=fields)
 
@@ -77,6 +79,17 @@ class Recoder:
         """None if there is nothing to do."""
         new = scaled_size(size, self._short_side)
         return new if self._optimize or new != size else None
+
+    def _masks(self, content: Content) -> Recoded:
+        def scaled(mask: rle.Mask) -> rle.Mask:
+            new = scaled_size(mask.size, self._short_side)
+            sides = zip(mask.size, new, strict=True)
+            origins = (nearest(np.arange(old)[:, None], (side, 1))[:, 0] for old, side in sides)
+            return mask if new == mask.size else mask.resampled(*origins)
+
+        with _inflated(content) as (_, data):
+            masks = guarded(rle.decode, bytes(data))
+            return Encoded(rle.EXTENSION, rle.encode(rle.each_mask(masks, scaled)))
 
     def _coordinates(
         self, content: Content, field: Field, sizes: Mapping[Place, Size], place: Place

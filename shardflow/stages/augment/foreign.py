@@ -12,6 +12,7 @@ from shardflow.errors import UsageError
 from shardflow.sample import COORDINATES, RASTERS, Item, Kind, Size, main_raster
 from shardflow.stages.augment.op import Op
 from shardflow.stages.fields import edits
+from shardflow.stages.fields.masks import gather_masks
 from shardflow.stages.fields.pending import stack
 from shardflow.stages.fields.warp import move_coordinates
 from shardflow.stages.stage import require
@@ -38,6 +39,8 @@ class Foreign(Op):
             for name, field in fields.items():
                 if field.kind in COORDINATES:
                     item[name] = self._coordinates(item[name], field.kind, edits.picture_size(item), seed)
+                elif field.kind == Kind.MASKS and (size := edits.picture_size(item)):
+                    item[name] = gather_masks(item[name], self._origins(size, seed).numpy())
         for name, field in edits.fields_of(item, self.fields).items():
             if field.kind in RASTERS:
                 item[name] = self._raster(item[name], field.kind, seed)

@@ -24,6 +24,7 @@ from shardflow.sample import (
     Size,
     main_raster,
 )
+from shardflow.stages.fields.masks import move_masks
 from shardflow.stages.fields.pending import Pending, Step, stack, take_entries
 from shardflow.stages.fields.stored import check_matches
 from shardflow.stages.fields.warp import Geometry, move_coordinates
@@ -76,14 +77,14 @@ def take(item: Item, axis: Axis, positions: np.ndarray) -> None:
 
 
 def move(item: Item, geometry: Geometry, only: Only = None) -> None:
-    """Apply one geometry to the rasters. Boxes, points and intrinsics go with the main one."""
+    """Apply one geometry to the rasters. Masks, boxes, points and intrinsics go with the main one."""
     fields = fields_of(item)
     main = main_raster(fields)
     if main is None:
         return
     if only is None or main in only:
         for name, field in fields.items():
-            if field.kind in COORDINATES:
+            if field.kind in COORDINATES or field.kind == Kind.MASKS:
                 item[name] = _move_coordinates(item[name], item[main], field.kind, geometry)
     for name, field in fields.items():
         if field.kind in RASTERS and (only is None or name in only):
@@ -154,6 +155,8 @@ def _move_coordinates(value: Any, pictures: Any, kind: Kind, geometry: Geometry)
     if len(sizes) > 1:  # each entry goes with its own view or frame
         pairs = zip(value, pictures, strict=True)
         return stack([_move_coordinates(entry, picture, kind, geometry) for entry, picture in pairs])
+    if kind == Kind.MASKS:
+        return move_masks(value, geometry(sizes.pop()))
     if type(value) is list and not all(isinstance(entry, int | float) for entry in value):
         return stack([_move_coordinates(entry, pictures, kind, geometry) for entry in value])
     transform = geometry(sizes.pop())

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardflow.codecs import picture, video
-from shardflow.codecs.registry import CODECS, RAW, Codec
+from shardflow.codecs.registry import CODECS, INDICES, RAW, Codec
 from shardflow.errors import BadDataError
 from shardflow.sample import (
     FIELDS,
@@ -96,6 +96,8 @@ def _open(record: Record, slot: Slot, decoding: Decoding | None, count: int | No
     member = record.member(position)
     if decoding is None:
         return Pending(Blob(member, RAW), _OPAQUE)
+    if extension == INDICES:
+        return np.array(record.detail(position))
     if field.kind in RASTERS and extension not in decoding.codecs:
         if extension in picture.EXTENSIONS:
             record.detail(position)

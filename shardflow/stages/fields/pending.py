@@ -42,6 +42,8 @@ class Pending(NamedTuple):
         return self._replace(indices=indices, frames=len(positions))
 
     def transformed(self, transform: Transform, kind: Kind) -> "Pending":
+        if isinstance(transform, Warp) and transform.changes_nothing:
+            return self
         if self.fuses and kind == Kind.PICTURE and not self.steps and isinstance(transform, Warp):
             fused = transform if self.warp is None else self.warp.then(transform)
             if fused is not None:
@@ -71,18 +73,18 @@ def stack(values: list[Any]) -> Any:
     return torch.stack(values) if isinstance(first, torch.Tensor) else np.stack(values)
 
 
-def _requests(value: Any) -> Iterator[Pending]:
+def requests_in(value: Any) -> Iterator[Pending]:
     if type(value) is Pending:
         yield value
     elif type(value) is list:
         for entry in value:
-            yield from _requests(entry)
+            yield from requests_in(entry)
 
 
 def _by_member(value: list[Any]) -> list[list[Pending]]:
     """Views of the same footage are read and decoded together."""
     groups: dict[int, list[Pending]] = {}
-    for request in _requests(value):
+    for request in requests_in(value):
         groups.setdefault(id(request.stored), []).append(request)
     return list(groups.values())
 

@@ -1,7 +1,9 @@
 """The three ways a field is stored: as a blob, as pictures, or as an encoded video."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -90,7 +92,9 @@ class Frames(ABC):
     def spans(self, requests: Sequence[Pending]) -> list[Span]: ...
 
     @abstractmethod
-    def _decode(self, wanted: list[int], read: Read, kind: Kind, warps: list[Warp]) -> Decoded: ...
+    def _decode(
+        self, wanted: list[int], read: Read, kind: Kind, warps: list[Warp], packed: bool = False
+    ) -> Decoded: ...
 
     def _indices(self, request: Pending) -> Sequence[int]:
         return range(self.frames) if request.indices is None else request.indices.tolist()
@@ -116,6 +120,17 @@ class Frames(ABC):
                 warps[number].paint(pixels, outs[number][position] if field.axis else outs[number], reduction)
         return [torch.from_numpy(out) for out in outs]
 
+    def stream(self, request: Pending, read: Read, packed: bool) -> Iterator[np.ndarray]:
+        """The frames of a request whose indices ascend, each as [C, H, W] in the decoder's own layout."""
+        kind, warp, uses = request.field.kind, request.warp, Counter(self._indices(request))
+        warps = [warp or Warp.resize(self.size, self.size)]
+        for index, pixels, reduction in self._decode(list(uses), read, kind, warps, packed and not warp):
+            if warp:
+                warp.paint(pixels, frame := np.empty((3, *warp.canvas), np.uint8), reduction)
+            else:
+                frame = pixels[:3].astype(_computable(pixels.dtype), copy=False)
+            yield from repeat(frame, uses[index])
+
     def _room(
         self, request: Pending, warp: Warp, pixels: np.ndarray, allocate: Allocate | None
     ) -> np.ndarray:
@@ -140,7 +155,9 @@ class Pictures(Frames):
     def spans(self, requests: Sequence[Pending]) -> list[Span]:
         return [self._member(index).span for index in self._wanted(requests)]
 
-    def _decode(self, wanted: list[int], read: Read, kind: Kind, warps: list[Warp]) -> Decoded:
+    def _decode(
+        self, wanted: list[int], read: Read, kind: Kind, warps: list[Warp], packed: bool = False
+    ) -> Decoded:
         reduction = min(map(reduction_for, warps))
         rows = max(warp.box.top + warp.box.height for warp in warps)
         for index in wanted:
@@ -171,7 +188,9 @@ class Video(Frames):
             return [self._member.span]
         return [(self._member.offset + start, self._member.offset + stop) for start, stop in ranges]
 
-    def _decode(self, wanted: list[int], read: Read, kind: Kind, warps: list[Warp]) -> Decoded:
+    def _decode(
+        self, wanted: list[int], read: Read, kind: Kind, warps: list[Warp], packed: bool = False
+    ) -> Decoded:
         if kind == Kind.DEPTH:
             raise UsageError("depth cannot be read from a video without loss; store it as PNG frames or npy.")
         member, frames = self._member, np.array(wanted)
@@ -183,5 +202,6 @@ class Video(Frames):
             chunks = [read(member.offset + start, member.offset + stop) for start, stop in ranges]
         size = warps[0].size
         scalable = size != self.size and all(w.keeps_whole and w.antialias and w.size == size for w in warps)
-        for index, pixels in video.decode(self.table, frames, chunks, size if scalable else None):
+        decoded = video.decode(self.table, frames, chunks, size if scalable else None, packed=packed)
+        for index, pixels in decoded:
             yield index, pixels, 1

@@ -75,6 +75,10 @@ class Warp(NamedTuple):
         return self.box[2:] == self.source
 
     @property
+    def changes_nothing(self) -> bool:
+        return self.keeps_whole and self._fills_canvas and self.size == self.source and not self.flip
+
+    @property
     def _fills_canvas(self) -> bool:
         return self.size == self.canvas and self.offset == (0, 0)
 
