@@ -15,6 +15,7 @@ Move = Callable[
     [Size], tuple[np.ndarray, Size]
 ]  # from a camera's size to a 3x3 map of pixels, and its new size
 
+_FITTING_ERROR = 1e-3  # a torchvision transform's matrix is estimated, and so never quite diagonal
 _TWO_FOCAL_LENGTHS = frozenset(
     ["PINHOLE", "OPENCV", "OPENCV_FISHEYE", "FULL_OPENCV", "FOV", "THIN_PRISM_FISHEYE"]
 )
@@ -28,12 +29,15 @@ _GENERALISED = {
 }
 
 
-def moved(archive: bytes, move: Move) -> bytes:
-    """The model with new cameras and image points. Poses and 3D points stay as they are."""
-    return guarded(_moved, archive, move)
+def moved(archive: bytes, move: Move, *, deflate: bool = False) -> bytes:
+    """The model with new cameras and image points. Poses and 3D points stay as they are.
+
+    Deflating the new zip costs more than all the rest, so it is for storing alone.
+    """
+    return guarded(_moved, archive, move, zipfile.ZIP_DEFLATED if deflate else zipfile.ZIP_STORED)
 
 
-def _moved(archive: bytes, move: Move) -> bytes:
+def _moved(archive: bytes, move: Move, compression: int) -> bytes:
     with zipfile.ZipFile(io.BytesIO(archive)) as source:
         check_inflated_size(sum(entry.file_size for entry in source.infolist()))
         files = {name: source.read(name) for name in source.namelist()}
@@ -58,7 +62,7 @@ def _moved(archive: bytes, move: Move) -> bytes:
     out = io.BytesIO()
     with zipfile.ZipFile(out, "w") as result:
         for name, data in files.items():
-            result.writestr(zipfile.ZipInfo(name), data)  # not deflated, which would cost more than the rest
+            result.writestr(zipfile.ZipInfo(name), data, compression)
     return out.getvalue()
 
 
@@ -72,7 +76,7 @@ def _move_camera(line: str, move: Move) -> tuple[bytes, np.ndarray]:
     matrix, size = move(old)
     if size == old and (matrix == np.eye(3)).all():
         return line.encode(), matrix
-    if matrix[0, 1] or matrix[1, 0]:
+    if max(abs(matrix[0, 1]), abs(matrix[1, 0])) > _FITTING_ERROR * abs(matrix.diagonal()[:2]).min():
         raise BadDataError("a COLMAP camera cannot follow a rotation or shear; leave the field out")
     values, scale, shift = [float(word) for word in words], matrix.diagonal()[:2], matrix[:2, 2]
     if model in _GENERALISED and scale[0] != scale[1]:

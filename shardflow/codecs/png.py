@@ -1,0 +1,40 @@
+"""The fast path for ordinary PNG. Pillow takes the rest, and explains what is wrong with a damaged file."""
+
+import struct
+
+import kornia_rs
+import numpy as np
+
+_START = b"\x89PNG\r\n\x1a\n\x00\x00\x00\x0dIHDR"
+_HEADER = struct.Struct(">IIBB")  # width, height, bits, colour type
+_CHUNK = struct.Struct(">I4s")
+_FIRST_CHUNK = 33  # after the header's
+_LAYOUTS = {(8, 0): "mono", (8, 2): "rgb", (8, 6): "rgba", (16, 0): "mono"}
+_TEXT_CHUNKS = (b"tEXt", b"zTXt", b"iTXt")
+_ORIENTING_TEXT = (b"exif", b"Raw profile type exif", b"XML:com.adobe.xmp")
+
+
+def decode(data: bytes | memoryview, max_pixels: int) -> np.ndarray | None:
+    """uint8 [H, W, 1, 3 or 4] or uint16 [H, W, 1]; None unless it is a whole, ordinary PNG."""
+    if len(data) < _FIRST_CHUNK or data[: len(_START)] != _START:
+        return None
+    width, height, bits, colour_type = _HEADER.unpack_from(data, len(_START))
+    layout = _LAYOUTS.get((bits, colour_type))
+    if layout is None or height * width > max_pixels or not _is_upright_still(data := bytes(data)):
+        return None
+    decoder = kornia_rs.io.decode_image_png_u16 if bits == 16 else kornia_rs.io.decode_image_png_u8
+    try:
+        return decoder(data, (height, width), layout)
+    except Exception:  # the only type that it raises
+        return None
+
+
+def _is_upright_still(data: bytes) -> bool:
+    at = _FIRST_CHUNK
+    while at + _CHUNK.size <= len(data):
+        length, name = _CHUNK.unpack_from(data, at)
+        at += _CHUNK.size
+        if name in (b"eXIf", b"acTL") or (name in _TEXT_CHUNKS and data.startswith(_ORIENTING_TEXT, at)):
+            return False
+        at += length + 4
+    return True
