@@ -63,8 +63,8 @@ def test_video_gets_short_groups_of_mostly_droppable_frames(converted):
     data = panning()
     item, members = converted(*footage(data), optimize=True)
     table = video.probe(members["video.mp4"])
-    assert table.entry_frames.tolist() == [0, 16, 32]
-    assert table.packets["droppable"].mean() > 0.6
+    assert table.entry_frames.tolist() == [0, 33]
+    assert table.packets["droppable"].mean() > 0.75
     assert decibels(item["video"], sequential_frames(data)) >= 38
     assert len(members["video.mp4"]) <= 2 * len(data)
 
@@ -83,9 +83,8 @@ def test_real_footage_keeps_both_bounds_and_repeats_its_bytes(corpus, tmp_path):
 
 
 def test_a_video_that_cannot_keep_both_bounds_stays_as_it_is(converted):
-    data = video.encode(
-        [photo(0, 240, 320)] * 300, fps=25, options={"g": "300"}
-    )  # one keyframe, and then nothing changes
+    noise = np.random.default_rng(0).integers(0, 256, (96, 96, 1), np.uint8).repeat(3, 2)
+    data = video.encode([noise] * 200, fps=25)  # one costly keyframe, and then nothing changes
     assert converted(*footage(data), optimize=True)[1]["video.mp4"] == data
 
 

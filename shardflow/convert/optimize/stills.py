@@ -1,5 +1,8 @@
 """Pictures become baseline JPEG; id maps and depth become compressed arrays."""
 
+import io
+from itertools import product
+
 import numpy as np
 import pyarrow as pa
 import simplejpeg
@@ -10,7 +13,10 @@ from shardflow.convert.optimize.pixels import MAX_GROWTH, MIN_PSNR, nearest, psn
 from shardflow.sample import Size
 from shardflow.shards.writer import Encoded
 
-_QUALITIES = (80, 85, 90, 95)
+# One quantiser step for all frequencies, for brightness and for colour. For a given PSNR this leaves fewer
+# bits to decode than JPEG's usual tables do.
+_STEPS = ((14, 10), (11, 8), (9, 6), (7, 5), (4, 3))
+_HALVED_COLOUR = 0x22  # the sampling factors of the first component in a 4:2:0 JPEG
 _ZSTD = pa.Codec("zstd", 9)  # higher levels find longer matches, which also decode faster
 
 
@@ -25,12 +31,20 @@ def recode_picture(data: bytes, old: Size, new: Size) -> Encoded | None:
     image = Image.fromarray(pixels[..., :3])
     box = 0, 0, old[1] / reduction, old[0] / reduction
     pixels = np.asarray(image.resize(new[::-1], Image.Resampling.BILINEAR, box))
-    for quality in _QUALITIES:
-        encoded = simplejpeg.encode_jpeg(pixels, quality, colorsubsampling="420")
-        if faithful := psnr([(pixels, simplejpeg.decode_jpeg(encoded))]) >= MIN_PSNR:
+    # As with video, a 4:2:0 source is scaled as 4:2:0.
+    subsampled = old != new and header and data[header.height_offset + 6] == _HALVED_COLOUR
+    reference = simplejpeg.decode_jpeg(_jpeg(pixels, (1, 1), "4:2:0")) if subsampled else pixels
+    for sampling, steps in product(("4:2:0", "4:4:4"), _STEPS):  # the quickest to decode first
+        encoded = _jpeg(pixels, steps, sampling)
+        if psnr([(reference, simplejpeg.decode_jpeg(encoded))]) >= MIN_PSNR:
             break
-    worthwhile = faithful and len(encoded) <= MAX_GROWTH * len(data)
-    return Encoded("jpg", encoded) if worthwhile or old != new else None
+    return Encoded("jpg", encoded) if old != new or len(encoded) <= MAX_GROWTH * len(data) else None
+
+
+def _jpeg(pixels: np.ndarray, steps: tuple[int, int], sampling: str) -> bytes:
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "JPEG", qtables=[[step] * 64 for step in steps], subsampling=sampling)
+    return file.getvalue()
 
 
 def scale_array(array: np.ndarray, size: Size, *, per_frame: bool, smooth: bool) -> np.ndarray:

@@ -16,8 +16,9 @@ from shardflow.shards.writer import Encoded
 
 _UNEVEN_TICK = Fraction(1, 90_000)
 _MP4_AUDIO = frozenset(["aac", "mp3", "mp2", "ac3", "eac3", "opus", "flac", "alac"])
-# Closed groups of 16. Most frames are B-frames that nothing refers to, so a reader can pass over them.
-_LAYOUT = "keyint=16:scenecut=0:open-gop=0:bframes=4:b-adapt=0:b-pyramid=none:ref=2:cpu-independent=1"
+# Closed groups of 33, in which only every eighth frame is referred to: a reader passes over the others, and
+# decodes at most six frames to get one. Shorter groups read slower, since keyframes cost the most.
+_LAYOUT = "keyint=33:scenecut=0:open-gop=0:bframes=7:b-adapt=0:b-pyramid=none:ref=2:cpu-independent=1"
 
 Repaint = Callable[[av.VideoFrame], av.VideoFrame]
 

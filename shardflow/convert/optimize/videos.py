@@ -9,11 +9,12 @@ import numpy as np
 from av.video.reformatter import ColorRange, Interpolation, VideoReformatter
 
 from shardflow.codecs import video
+from shardflow.codecs.video.container import DECODER_OPTIONS, open_container
 from shardflow.codecs.video.pixels import to_rgb
 from shardflow.codecs.video.table import Orientation
 from shardflow.convert.optimize.pixels import MAX_GROWTH, MIN_PSNR, nearest, psnr
 from shardflow.convert.optimize.stills import compressed
-from shardflow.convert.optimize.transcode import transcode
+from shardflow.convert.optimize.transcode import Repaint, transcode
 from shardflow.sample import Size
 from shardflow.shards.writer import Encoded
 
@@ -54,7 +55,8 @@ def _attempts(
     for _ in range(_ATTEMPTS):
         encoded = transcode(data, table, repaint, "libx264", {"crf": str(crf)})
         result = memoryview(encoded.data)
-        frames = zip(_frames(data, table, size), _frames(result, video.probe(result), size), strict=True)
+        source = _scaled_source(data, table, size, repaint)
+        frames = zip(source, _frames(result, video.probe(result), size), strict=True)
         yield encoded, (quality := psnr(frames))
         if quality < MIN_PSNR:
             if len(result) > limit and size == table.size:
@@ -65,6 +67,19 @@ def _attempts(
         if too_coarse - too_fine < 2:
             return
         crf = min(max(crf, too_fine + 1), too_coarse - 1)
+
+
+def _scaled_source(
+    data: memoryview, table: video.VideoTable, size: Size, repaint: Repaint
+) -> Iterator[np.ndarray]:
+    """What quality is measured against. A 4:2:0 source is scaled as 4:2:0, as any transcoder scales it."""
+    with open_container(data) as container:
+        stream = container.streams[table.stream]
+        assert isinstance(stream, av.VideoStream)
+        stream.codec_context.options = dict(DECODER_OPTIONS)
+        for frame in container.decode(stream):
+            subsampled = size != table.size and "420" in frame.format.name
+            yield to_rgb(repaint(frame) if subsampled else frame, size, table.orientation)
 
 
 def _as_yuv(
