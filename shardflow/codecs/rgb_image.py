@@ -19,7 +19,7 @@ def rgb_image(planes: np.ndarray) -> Image.Image:
     channels, height, width = planes.shape
     buffer = pa.allocate_buffer(height * width * _PIXEL.itemsize)
     pixels = np.frombuffer(buffer, _PIXEL).reshape(height, width)
-    if channels == 1:
+    if channels == 1 or not planes.strides[0]:
         np.multiply(planes[0], _GREY, out=pixels)
     elif planes.strides[0] == 1 and planes.strides[2] in (3, 4):
         _copy_interleaved(planes.transpose(1, 2, 0), pixels)
@@ -32,7 +32,7 @@ def rgb_image(planes: np.ndarray) -> Image.Image:
 def _copy_interleaved(colours: np.ndarray, pixels: np.ndarray) -> None:
     """Four bytes at a time. The last column has no fourth byte that is safe to read."""
     height, width, _ = colours.shape
-    words = as_strided(colours, (height, width - 1, 4)).view(_PIXEL)[..., 0]
+    words = as_strided(colours, (height, width - 1, 4), colours.strides).view(_PIXEL)[..., 0]
     np.bitwise_or(words, _UNUSED, out=pixels[:, :-1])
     pixels[:, -1] = _UNUSED
     pixels[:, -1:].view(np.uint8)[:, :3] = colours[:, -1]

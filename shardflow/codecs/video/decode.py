@@ -54,6 +54,15 @@ def decode(
                 ) from None
 
 
+def all_frames(
+    data: memoryview, table: VideoTable, size: tuple[int, int] | None = None
+) -> Iterator[np.ndarray]:
+    """Every frame of a whole file, as `decode` gives it."""
+    numbers = np.arange(table.num_frames)
+    chunks = [data[start:stop] for start, stop in table.ranges(numbers) or [(0, len(data))]]
+    return (pixels for _, pixels in decode(table, numbers, chunks, size))
+
+
 def _decode_run(
     table: VideoTable, run: Run, chunk: memoryview, origin: int
 ) -> Iterator[tuple[int, av.VideoFrame]]:

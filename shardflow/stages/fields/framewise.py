@@ -9,7 +9,15 @@ import numpy as np
 import torch
 
 from shardflow.sample import Field, Size, Span
-from shardflow.stages.fields.pending import Allocate, Pending, Read, spans_of, stack, take_entries
+from shardflow.stages.fields.pending import (
+    Allocate,
+    Pending,
+    Read,
+    requests_in,
+    spans_of,
+    stack,
+    take_entries,
+)
 from shardflow.stages.fields.stored import Frames
 
 # Takes a frame's position and, from each source, that frame as an array [C, H, W], which it must not change.
@@ -18,16 +26,19 @@ Function = Callable[..., Any]
 _NO_READ: Any = None
 
 
-def map_frames(function: Function, sources: Sequence[Any], field: Field, *, packed: bool = False) -> Any:
+def map_frames(
+    function: Function, sources: Sequence[Any], field: Field, *, packed: bool | None = False
+) -> Any:
     """The results of `function`, which keeps a frame's size, on rasters laid out as `field`.
 
-    They are pending if a source is. `packed` asks the decoders for interleaved channels.
+    They are pending if a source is. `packed` asks the decoders for interleaved channels; None, for a function
+    that passes frames on as they are, leaves that to whatever takes its results.
     """
     if field.stacked:
         view = replace(field, stacked=field.stacked - 1)
         return stack([map_frames(function, each, view, packed=packed) for each in zip(*sources, strict=True)])
     mapped = _Mapped(function, sources, field.axis is not None, packed)
-    if not any(map(_is_pending, sources)):
+    if next(requests_in(list(sources)), None) is None:
         return mapped.gather(_NO_READ)
     first = sources[0]
     frames = None if field.axis is None else first.frames if type(first) is Pending else len(first)
@@ -39,7 +50,7 @@ class _Mapped:
     function: Function
     sources: Sequence[Any]
     several: bool  # footage or views, as opposed to a still
-    packed: bool
+    packed: bool | None
 
     def spans(self, requests: Sequence[Pending]) -> list[Span]:
         return spans_of({str(number): source for number, source in enumerate(self.sources)})
@@ -48,8 +59,9 @@ class _Mapped:
         value = self.gather(read)
         return [value if each.indices is None else take_entries(value, each.indices) for each in requests]
 
-    def results(self, read: Read) -> Iterator[Any]:
-        streams = (_frames(source, read, self.several, self.packed) for source in self.sources)
+    def results(self, read: Read, packed: bool = False) -> Iterator[Any]:
+        packed = packed if self.packed is None else self.packed
+        streams = (_frames(source, read, self.several, packed) for source in self.sources)
         for position, frames in enumerate(zip(*streams, strict=True)):
             yield None if any(frame is None for frame in frames) else self.function(position, *frames)
 
@@ -66,7 +78,7 @@ def _frames(value: Any, read: Read, several: bool, packed: bool) -> Iterator[Any
         return iter(array if several else [array])
     stored, indices = value.stored, value.indices
     if value.per_frame and isinstance(stored, _Mapped) and indices is None:
-        frames = stored.results(read)
+        frames = stored.results(read, packed and not value.steps)
     elif (
         value.per_frame and isinstance(stored, Frames) and (indices is None or (np.diff(indices) >= 0).all())
     ):
@@ -87,11 +99,7 @@ def _after_steps(request: Pending, value: Any) -> Any:
 def _as_tensors(value: Any) -> Any:
     if type(value) is list:
         return [_as_tensors(entry) for entry in value]
-    return torch.from_numpy(np.ascontiguousarray(value)) if isinstance(value, np.ndarray) else value
-
-
-def _is_pending(value: Any) -> bool:
-    return type(value) is Pending or (type(value) is list and any(map(_is_pending, value)))
+    return torch.from_numpy(np.require(value, requirements="CW")) if isinstance(value, np.ndarray) else value
 
 
 def _size(value: Any) -> Size | None:
