@@ -44,23 +44,30 @@ class Transfer:
         """Copy each batch on a side stream while the trainer computes on the one before."""
         side = torch.cuda.Stream(self.device)
 
-        def start_copy(result: Result | None) -> tuple[Result, torch.cuda.Event] | None:
+        def upload(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.pin_memory().to(self.device, non_blocking=True) if tensor.is_cpu else tensor
+
+        def start_copy() -> tuple[Result, torch.cuda.Event] | Exception | None:
+            try:
+                result = next(results, None)
+            except Exception as error:
+                return error  # raised in its turn, after the batch before it
             if result is None:
                 return None
             with torch.cuda.stream(side):
-                batch = _each_tensor(
-                    lambda t: t.pin_memory().to(self.device, non_blocking=True), result.batch
-                )
-            return result._replace(batch=batch), side.record_event()
+                return result._replace(batch=_each_tensor(upload, result.batch)), side.record_event()
 
         def hand_over(tensor: torch.Tensor) -> torch.Tensor:
+            tensor = tensor.to(self.device)  # a Map may have left it on another GPU
             # Its memory belongs to the side stream, and must not be reused while the trainer's reads it.
             tensor.record_stream(torch.cuda.current_stream(self.device))
             return tensor
 
-        ahead = start_copy(next(results, None))
+        ahead = start_copy()
         while ahead is not None:
-            (result, copied), ahead = ahead, start_copy(next(results, None))
+            if isinstance(ahead, Exception):
+                raise ahead
+            (result, copied), ahead = ahead, start_copy()
             torch.cuda.current_stream(self.device).wait_event(copied)
             yield result._replace(batch=_each_tensor(hand_over, result.batch))
 

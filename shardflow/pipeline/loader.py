@@ -74,6 +74,17 @@ class Loader:
         require(epoch >= 0, f"epoch={epoch}; epochs count from 0.")
         self._cursor.set_epoch(epoch)
 
+    @property
+    def sampler(self) -> "Loader":
+        """Lightning, like many a loop, names the epoch through `sampler.set_epoch`."""
+        return self
+
+    def __getitems__(self, indices: object) -> None:
+        raise UsageError(
+            "a Loader takes a DataLoader's place and cannot go inside one; iterate over it, or give a "
+            "trainer that builds its own DataLoader pipeline.as_map()."
+        )
+
     def state_dict(self) -> dict[str, Any]:
         return self.pipeline.state_at(self.epoch, self._cursor.step or 0)
 
@@ -81,10 +92,12 @@ class Loader:
         self._cursor.move_to(*self.pipeline.position_of(state))
 
     def __iter__(self) -> Iterator[Any]:
-        epoch, first = self._cursor.begin()
-        return self._batches(Share(epoch, first, 1, self.pipeline.topology))
+        self._cursor.begin()
+        return self._batches()
 
-    def _batches(self, share: Share) -> Iterator[Any]:
+    def _batches(self) -> Iterator[Any]:
+        # Begun again, since Lightning names the epoch after calling iter().
+        share = Share(*self._cursor.begin(), 1, self.pipeline.topology)
         work, on_gpu = self.pipeline.work, self._transfer.device.type == "cuda"
         if self.workers:
             results = _from_workers(_WorkerShares(work, share, self.threads), self.workers, on_gpu)

@@ -81,7 +81,7 @@ def requests_in(value: Any) -> Iterator[Pending]:
             yield from requests_in(entry)
 
 
-def _by_member(value: list[Any]) -> list[list[Pending]]:
+def by_member(value: list[Any]) -> list[list[Pending]]:
     """Views of the same footage are read and decoded together."""
     groups: dict[int, list[Pending]] = {}
     for request in requests_in(value):
@@ -96,7 +96,7 @@ def spans_of(item: dict[str, Any]) -> list[Span]:
         if type(value) is Pending:
             spans += value.stored.spans((value,))
         elif type(value) is list:
-            spans += [span for group in _by_member(value) for span in group[0].stored.spans(group)]
+            spans += [span for group in by_member(value) for span in group[0].stored.spans(group)]
     return spans
 
 
@@ -107,7 +107,7 @@ def resolve(name: str, value: Any, read: Read, allocate: Allocate | None = None)
             return _finished(value, value.stored.load((value,), read, None if value.steps else allocate)[0])
         loaded = {
             id(request): _finished(request, result)
-            for group in _by_member(value)
+            for group in by_member(value)
             for request, result in zip(group, group[0].stored.load(group, read, None), strict=True)
         }
     except BadDataError as error:

@@ -99,7 +99,7 @@ class Frames(ABC):
     def _indices(self, request: Pending) -> Sequence[int]:
         return range(self.frames) if request.indices is None else request.indices.tolist()
 
-    def _wanted(self, requests: Sequence[Pending]) -> list[int]:
+    def wanted(self, requests: Sequence[Pending]) -> list[int]:
         return sorted({index for request in requests for index in self._indices(request)})
 
     def load(self, requests: Sequence[Pending], read: Read, allocate: Allocate | None) -> list[Any]:
@@ -153,7 +153,7 @@ class Pictures(Frames):
         return member if isinstance(member, Member) else Member(*member.item())
 
     def spans(self, requests: Sequence[Pending]) -> list[Span]:
-        return [self._member(index).span for index in self._wanted(requests)]
+        return [self._member(index).span for index in self.wanted(requests)]
 
     def _decode(
         self, wanted: list[int], read: Read, kind: Kind, warps: list[Warp], packed: bool = False
@@ -183,7 +183,7 @@ class Video(Frames):
         self.frames, self.size = table.num_frames, (member.height, member.width)
 
     def spans(self, requests: Sequence[Pending]) -> list[Span]:
-        ranges = self.table.ranges(np.array(self._wanted(requests)))
+        ranges = self.table.ranges(np.array(self.wanted(requests)))
         if ranges is None or self._compression:
             return [self._member.span]
         return [(self._member.offset + start, self._member.offset + stop) for start, stop in ranges]
