@@ -102,7 +102,8 @@ def _picture_work(item: Item) -> tuple[set[Any], set[Any]]:
     requests = [request for request in requests_in(list(item.values())) if request.size]
     requests = [request for request in requests if request.field.kind == Kind.PICTURE] or requests
     warps = {repr(request.warp) for request in requests if request.warp}
-    return warps, {step for request in requests for step in request.steps}
+    # Work done frame by frame takes the place of what is stored.
+    return warps, {work for request in requests for work in (id(request.stored), *request.steps)}
 
 
 def _brief(stage: Stage) -> str:
