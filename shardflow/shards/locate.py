@@ -1,26 +1,126 @@
 """From what a user names to an opened dataset."""
 
+import json
+import logging
+import multiprocessing
 import os
 from collections.abc import Sequence
 
-from shardflow.errors import MissingFileError, UsageError
-from shardflow.shards.dataset import Dataset
-from shardflow.shards.manifest import UNFINISHED, Manifest
-from shardflow.storage import Storage, join, normalize, redact
+import xxhash
+from filelock import FileLock
 
-Location = str | os.PathLike[str]
+from shardflow.errors import BadDataError, MissingFileError, UsageError
+from shardflow.shards.dataset import Dataset
+from shardflow.shards.manifest import FORMAT_VERSION, Manifest
+from shardflow.shards.tar_set import (
+    Location,
+    Locations,
+    common_folder,
+    is_folder,
+    list_tars,
+    paths_below,
+    read_manifest,
+    refuse_unfinished,
+)
+from shardflow.storage import Storage, cache_home, is_local, join, normalize, parent, redact
+from shardflow.storage.local import explained
+
+__all__ = ["Location", "open_dataset"]
+
+_log = logging.getLogger("shardflow")
+
+# Below both of these, starting worker processes takes longer than they save.
+_PARALLEL_BYTES = 256 << 20
+_PARALLEL_TARS = 1000
 
 
 def open_dataset(
-    storage: Storage, url: Location | Sequence[Location], index: Location | None = None
+    storage: Storage, url: Locations, index: Location | None = None, *, may_scan: bool = True
 ) -> Dataset:
-    assert isinstance(url, str | os.PathLike)
-    folder = normalize(url)
-    try:
-        return Dataset(storage, Manifest.read(storage, folder), folder)
-    except MissingFileError:
-        if storage.exists(join(folder, UNFINISHED)):
+    """`url` is a folder, a brace pattern, a glob or a list. Local tars without an index get one."""
+    index_root = None if index is None else normalize(index)
+    manifest = None if index_root is None else read_manifest(storage, index_root)
+    if index_root and not manifest:
+        raise MissingFileError(
+            f"there is no finished index in {redact(index_root)}; make one with `shardflow index --out`."
+        )
+    names = storage.expand(url)
+    if len(names) == 1 and is_folder(names[0]) and (manifest := manifest or read_manifest(storage, names[0])):
+        return _unchanged(Dataset(storage, manifest, names[0], index_root))
+    tars = list_tars(storage, names)
+    root = common_folder(tars)
+    paths = paths_below(root, tars)
+    if manifest := manifest or read_manifest(storage, root):
+        if (dataset := _subset(storage, manifest, root, tars, index_root)) is not None:
+            return _unchanged(dataset)
+        if index_root:
+            listed = {shard.path for shard in manifest.shards}
+            absent = next(tar for tar, path in zip(tars, paths, strict=True) if path not in listed)
             raise UsageError(
-                f"the conversion into {redact(folder)} is unfinished; run its command again to finish it."
-            ) from None
-        raise
+                f"the index in {redact(index_root)} does not cover {redact(absent)}; "
+                "run `shardflow index --out` on all the tars."
+            )
+    for folder in dict.fromkeys(map(parent, tars)):
+        refuse_unfinished(storage, folder)
+    if not is_local(root):
+        storage.size(tars[0])  # a wrong URL is the likelier mistake
+        raise UsageError(
+            f"the tars in {redact(root)} have no index; make one with `shardflow index DATASET --out URL` "
+            "and pass it as index=, or read them front to back with Stream."
+        )
+    return _from_cache(storage, root, paths, may_scan)
+
+
+def _subset(
+    storage: Storage, manifest: Manifest, root: str, tars: Sequence[str], index_root: str | None
+) -> Dataset | None:
+    """These tars, if the manifest has them all. An index kept elsewhere may be of a folder further up."""
+    listed = {shard.path for shard in manifest.shards}
+    while not (paths := set(paths_below(root, tars))) <= listed:
+        if index_root is None or parent(root) == root:
+            return None
+        root = parent(root)
+    return Dataset(storage, manifest, root, index_root, [shard.path in paths for shard in manifest.shards])
+
+
+def _unchanged(dataset: Dataset) -> Dataset:
+    """Other programs append to their tars, and no checksum would show that samples are being missed."""
+    if dataset.manifest.fields is None and is_local(dataset.root):
+        for number, shard in enumerate(dataset.shards):
+            if dataset.storage.size(dataset.url(number)) != shard.size:
+                raise BadDataError(
+                    f"{dataset.url(number)} has changed since it was indexed; "
+                    "restore it, or run `shardflow index` again."
+                )
+    return dataset
+
+
+def _from_cache(storage: Storage, root: str, paths: list[str], may_scan: bool) -> Dataset:
+    """The tars of a folder share their index files, and each choice of them has a manifest of its own."""
+    home = str(cache_home() / "tars" / _digest([FORMAT_VERSION, os.path.realpath(root)]))
+    choice = join(home, _digest([(path, storage.stamp(join(root, path))) for path in paths]))
+    if (manifest := read_manifest(storage, choice)) is None:
+        if not may_scan:
+            raise UsageError(f"the tars in {root} have no index, or have changed; run `shardflow index`.")
+        with explained("write", home):
+            os.makedirs(home, exist_ok=True)
+        with FileLock(join(home, "lock")):
+            if (manifest := read_manifest(storage, choice)) is None:
+                manifest = _index(storage, root, paths, home)
+                manifest.write(storage, choice)
+    return Dataset(storage, manifest, root, home)
+
+
+def _index(storage: Storage, root: str, paths: list[str], home: str) -> Manifest:
+    from shardflow.shards.indexer import Indexer  # the process pool is slow to import
+
+    size = sum(storage.size(join(root, path)) for path in paths)
+    large = size > _PARALLEL_BYTES or len(paths) > _PARALLEL_TARS
+    if large:
+        _log.warning("indexing %d tars (%.1f GB) in %s, once, into %s", len(paths), size / 1e9, root, home)
+    parallel = large and not multiprocessing.current_process().daemon  # which may not have children
+    return Indexer(storage, root, home).run(paths, {}, lambda done: None, workers=None if parallel else 1)
+
+
+def _digest(value: object) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value).encode())
