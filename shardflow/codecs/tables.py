@@ -57,9 +57,18 @@ def read_json(path: Location) -> Any:
     return _parse(_read_text(path), path)
 
 
-def read_lines(path: Location) -> list[tuple[int, str]]:
+def holds_json_key(path: Location, name: str) -> bool:
+    """Whether the file is one object with an object under `name`, as opposed to a table."""
+    try:
+        document = read_json(path)
+    except UsageError:
+        return False  # an object on each line, or damage that reading it as a table reports
+    return isinstance(document, dict) and isinstance(document.get(name), dict)
+
+
+def read_lines(path: Location, storage: Storage | None = None) -> list[tuple[int, str]]:
     """The number and stripped text of each line that is not blank."""
-    lines = enumerate(re.split(r"\r\n?|\n", _read_text(path)), 1)
+    lines = enumerate(re.split(r"\r\n?|\n", _read_text(path, storage)), 1)
     return [(number, line.strip()) for number, line in lines if line.strip()]
 
 

@@ -12,18 +12,18 @@ from shardflow.stages.window import SLACK
 
 @dataclass
 class StrideSample(Edit):
-    """Keep `frames` frames, `stride` apart: a number, an inclusive range to draw from, or "spread".
+    """Keep `frames` frames, `stride` apart: a number, an inclusive range to draw from, "spread" or "random".
 
     A stride too long for the video is lowered, and a video that is still too short repeats its last frame:
 
         5 frames, StrideSample(3, stride=4) -> 0, 2, 4        2 frames -> 0, 1, 1
 
-    "spread" goes evenly from the first frame to the last. With `fps`, the frames are those shown at that
-    rate. `reverse` is the chance of playing the clip backwards.
+    "spread" goes evenly from the first frame to the last, and "random" takes any frames, in order. With
+    `fps`, the frames are those shown at that rate. `reverse` is the chance of playing the clip backwards.
     """
 
     frames: int
-    stride: int | tuple[int, int] | Literal["spread"] = 1
+    stride: int | tuple[int, int] | Literal["spread", "random"] = 1
     _: KW_ONLY
     fps: float | None = None
     start: Literal["random", "first", "center"] = "random"
@@ -31,7 +31,7 @@ class StrideSample(Edit):
     selects = True
 
     def __post_init__(self) -> None:
-        stride = 1 if self.stride == "spread" else self.stride
+        stride = 1 if self.stride in ("spread", "random") else self.stride
         self._lowest, self._highest = stride if isinstance(stride, tuple | list) else (stride, stride)
         require_counts("StrideSample", frames=self.frames, stride=self._lowest)
         require(self._lowest <= self._highest, f"stride={self.stride}; give the lower end first.")
@@ -50,6 +50,9 @@ class StrideSample(Edit):
         last, steps, gaps = edits.frame_count(item) - 1, np.arange(self.frames), max(self.frames - 1, 1)
         if self.stride == "spread":
             positions = steps * last // gaps
+        elif self.stride == "random":
+            rounds, rest = divmod(self.frames, last + 1)  # no frame repeats until all are taken
+            positions = np.sort([*range(last + 1)] * rounds + rng.sample(range(last + 1), rest))
         elif self.fps:
             require(
                 FRAME_TIMES in item,

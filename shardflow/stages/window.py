@@ -1,5 +1,6 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
+from fractions import Fraction
 from random import Random
 from typing import Literal
 
@@ -13,6 +14,20 @@ from shardflow.stages.stage import Edit, Rows, require, require_counts
 # Times this close are the same time. It is far below any time base, and far above a float's error,
 # so that 25 * 0.28 is frame 7.
 SLACK = 1e-8
+
+
+def exact(number: float | Fraction) -> Fraction:
+    """The fraction that a float stands for: 0.28 is 7/25, and 29.97002997 is 30000/1001."""
+    return number if isinstance(number, Fraction) else Fraction(float(number)).limit_denominator(1_000_000)
+
+
+def duration_of(item: Item) -> float:
+    edits.frame_count(item)  # a still is told that it has no frames
+    if "duration" not in item[NOTES]:
+        raise UsageError(
+            "these frames have no rate, so no seconds; convert with --fps or pass fps= to the source."
+        )
+    return item[NOTES]["duration"]
 
 
 @dataclass
@@ -40,8 +55,10 @@ class Window(Edit):
         require_counts("Window", frames=self.frames, count=self.count)
         self.length = float(self.frames or self.seconds or 0)
         self.stride = self.length if self.step is None else float(self.step)
-        require(self.length > 0 and self.stride > 0, "Window needs a length and a step above 0.")
+        require(self.length > 0 and self.stride > 0, f"{self.label} needs a length and a step above 0.")
         require(self.seconds or self.stride.is_integer(), f"step={self.step} is not a number of frames.")
+        self._length = exact(self.frames or self.seconds or 0)
+        self._stride = self._length if self.step is None else exact(self.step)
 
     def windows_in(self, extent: np.ndarray) -> np.ndarray:
         """For videos of these lengths, in the window's unit."""
@@ -49,19 +66,20 @@ class Window(Edit):
         counts = np.full(len(extent), self.count) if self.count else np.maximum(spare, 0) // self.stride + 1
         return counts.astype(np.int64) * (spare >= 0 if self.short == "drop" else 1)
 
-    def bounds(self, number: int, extent: float, rng: Random) -> tuple[float, float]:
+    def bounds(self, number: int, extent: Fraction, rng: Random) -> tuple[Fraction, Fraction]:
         """Where a window starts and ends, in its unit."""
-        spare = max(extent - self.length, 0)
+        spare = max(extent - self._length, Fraction(0))
         if self.count is None:
-            start = number * self.stride
+            start = number * self._stride
         else:
             start = spare * number / (self.count - 1) if self.count > 1 else spare / 2
-        return start, start + self.length
+        return start, start + self._length
 
-    def frames_between(self, times: np.ndarray, start: float, end: float) -> tuple[int, int]:
+    @staticmethod
+    def frames_between(times: np.ndarray, start: Fraction, end: Fraction) -> tuple[int, int]:
         """From the frame that is shown at `start` to the last that appears before `end`."""
-        first = max(int(np.searchsorted(times, start + SLACK)) - 1, 0)
-        return first, max(int(np.searchsorted(times, end - SLACK)), first + 1)
+        first = max(int(np.searchsorted(times, float(start) + SLACK)) - 1, 0)
+        return first, max(int(np.searchsorted(times, float(end) - SLACK)), first + 1)
 
     def columns(self, available: Sequence[str]) -> Sequence[str]:
         return ["num_frames"] if self.frames else ["num_frames", "duration", "fps"]
@@ -86,9 +104,14 @@ class Window(Edit):
                 f"its {total} frames are not those that the index counted, which are of the sample's "
                 "first video or else its longest series of numbered pictures"
             )
-        start, end = self.bounds(number, extent, rng)
+        return self.cut(item, number, rng)
+
+    def cut(self, item: Item, number: int, rng: Random) -> Item:
+        """Keep the frames of this window."""
+        total, extent = edits.frame_count(item), self._extent(item)
+        start, end = self.bounds(number, exact(extent), rng)
         if self.frames:
-            first, stop = int(start + SLACK), int(start + SLACK) + self.frames
+            first, stop = int(start), int(start) + self.frames
         else:
             first, stop = self.frames_between(item[FRAME_TIMES] - item[FRAME_TIMES][0], start, end)
             if end > extent + SLACK:
@@ -98,11 +121,4 @@ class Window(Edit):
         return item
 
     def _extent(self, item: Item) -> float:
-        total = edits.frame_count(item)
-        if self.frames:
-            return total
-        if "duration" not in item[NOTES]:
-            raise UsageError(
-                "these frames have no rate, so no seconds; convert with --fps or pass fps= to the source."
-            )
-        return item[NOTES]["duration"]
+        return edits.frame_count(item) if self.frames else duration_of(item)

@@ -1,8 +1,11 @@
 """One reader for each source format. `shardflow.convert.reader` says how to write one."""
 
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
+from shardflow.convert.join import join_table
+from shardflow.convert.label_lists import MEDIA_EXTENSION
 from shardflow.convert.reader import Deferred, Options, Reader
 from shardflow.errors import UsageError
 from shardflow.loading import load_function
@@ -19,6 +22,8 @@ READERS = {
     "hoho": "shardflow.convert.readers.hoho:read",
     "tar": "shardflow.convert.readers.tar:read",
 }
+# These read a tree of folders, or take a list as their source and the tree as --root.
+_FOLDER_READERS = {READERS[format].partition(":")[0] for format in ("videos", "frames", "images")}
 
 
 def find_reader(format: str) -> Reader:
@@ -29,6 +34,15 @@ def find_reader(format: str) -> Reader:
 
 def read_samples(reader: Reader, source: Path, options: Options) -> Iterable[Sample | Deferred]:
     """The reader's samples, joined with the `--metadata` table."""
+    of_folders = getattr(reader, "__module__", None) in _FOLDER_READERS
+    base = source if source.is_dir() and not options.root else options.root or source.parent
+    read = partial(reader, base if of_folders else source)
+    if of_folders and base != source:
+        if MEDIA_EXTENSION.search(source.name):
+            raise UsageError(
+                f"{source} is a single file; name the folder that holds the files, or a list of them."
+            )
+        read = partial(join_table, read, source, base, classes=True, selects=True)
     if options.metadata:
-        raise UsageError("--metadata is not supported for this format; leave it out.")
-    return reader(source, options)
+        read = partial(join_table, read, options.metadata, base, classes=of_folders, selects=False)
+    return read(options)
