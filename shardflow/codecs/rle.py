@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 from pycocotools import mask as coco
 
+from shardflow.codecs.pool import pooled
 from shardflow.errors import BadDataError
 from shardflow.sample import Size
 
@@ -21,7 +22,7 @@ _MOST_CHARACTERS = 7  # of one run length, at five bits each
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Mask:
-    """One object's mask in one picture. Crops, flips and resizes are noted, and `decode` does them at once."""
+    """One object's mask in one picture. Crops, flips and resizes are noted, and `decode` does them all."""
 
     counts: str
     stored_size: Size
@@ -52,7 +53,8 @@ class Mask:
     def decode(self) -> np.ndarray:
         """uint8 [H, W], holding 0 and 1. Only the pixels within the object's box are computed."""
         rows, columns = self.origins or map(np.arange, self.stored_size)
-        pixels = np.zeros((len(rows), len(columns)), np.uint8)
+        pixels = pooled((len(rows), len(columns)), np.uint8)
+        pixels.fill(0)
         patch, top, left = _patch(run_lengths(self.counts, self.stored_size), self.stored_size[0])
         y = np.flatnonzero((rows >= top) & (rows < top + patch.shape[1]))
         x = np.flatnonzero((columns >= left) & (columns < left + len(patch)))
