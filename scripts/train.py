@@ -1,6 +1,6 @@
 """Train a small classifier on a dataset of videos, frames or images, with DistributedDataParallel.
 
-    torchrun --standalone --nproc-per-node 2 scripts/train.py DATASET --checkpoint run.pt
+    torchrun --nproc-per-node 2 scripts/train.py DATASET --checkpoint run.pt
 
 The pipeline is in shardflow/training/task.py, and the loop in shardflow/training/loop.py.
 """

@@ -21,7 +21,7 @@ _CELLS = np.dtype(
         ("spent", "i8"),  # whether the next pass moves on to the next epoch
         ("passes", "i8"),  # that DataLoader workers have begun
         ("token", "i8"),  # of the DataLoader iterator that began the last
-        ("peek_steps", "i8"),
+        ("workers", "i8"),  # that make that pass
         ("joined", "i8", _MAX_WORKERS),  # the last pass that each worker took part in
     ]
 )
@@ -83,10 +83,10 @@ class Cursor:
         self.move_to(*(start := self.upcoming))
         return start
 
-    def delivered(self, epoch: int, steps: int) -> None:
+    def delivered(self, epoch: int, steps: int, per_batch: int = 1) -> None:
         cells = self._cells
         if cells["epoch"] == epoch:
-            cells["delivered"], cells["spent"] = steps, steps > 1
+            cells["delivered"], cells["spent"] = steps, steps > per_batch
 
     def finished(self, epoch: int) -> None:
         if self.epoch == epoch:
@@ -99,10 +99,9 @@ class Cursor:
         cells = self._cells
         if worker == 0:
             _, step = self.begin()
-            # Workers see requests, not deliveries, and a peek makes one request more than the two that
-            # each is sent ahead. Only a first pass is given the benefit of that doubt.
+            # Workers see requests, not deliveries. Only a first pass is given the benefit of that doubt.
             may_peek = not cells["passes"] and (in_step_with_others or step > 0)
-            cells["peek_steps"], cells["spent"], cells["delivered"] = 2 * workers + 1, not may_peek, -1
+            cells["workers"], cells["spent"], cells["delivered"] = workers, not may_peek, -1
             cells["joined"][workers:] = cells["passes"] + 1
             cells["passes"] += 1
             cells["token"] = token
@@ -114,10 +113,11 @@ class Cursor:
         cells["joined"][worker] = cells["passes"]
         return int(cells["epoch"]), int(cells["start"])
 
-    def requested(self, epoch: int, step: int, steps: int | None) -> None:
+    def requested(self, epoch: int, step: int, steps: int | None, per_batch: int = 1) -> None:
         """A worker has been asked for this step of an epoch of so many."""
         cells = self._cells
-        beyond_a_peek = cells["start"] + cells["peek_steps"]
+        # Each worker is asked for two batches ahead, and a peek asks the first for a third.
+        beyond_a_peek = cells["start"] + (3 * per_batch - 1) * cells["workers"] + 1
         if cells["epoch"] == epoch and (step >= beyond_a_peek or (steps or 0) <= beyond_a_peek):
             cells["spent"] = True
 

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
+from itertools import islice
 from typing import Any, Literal, Protocol
 
 from torch.utils.data import IterableDataset, get_worker_info
@@ -11,6 +12,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from shardflow.errors import UsageError
 from shardflow.pipeline.bad_samples import BadSamples
 from shardflow.pipeline.batch import plain_memory, shared_memory
+from shardflow.pipeline.callers import outer_batch_size, refuse_restart_under_lightning, under_accelerate
 from shardflow.pipeline.cursor import Cursor
 from shardflow.pipeline.describe import describe
 from shardflow.pipeline.executor import Result, Work, execute
@@ -104,6 +106,8 @@ class Pipeline(IterableDataset):
 
     def __len__(self) -> int:
         """Steps in an epoch: the same on every rank."""
+        if self.cursor.upcoming == (0, 0):
+            refuse_restart_under_lightning(self)
         return self.steps_in(self.epoch)
 
     def steps_in(self, epoch: int) -> int:
@@ -117,8 +121,15 @@ class Pipeline(IterableDataset):
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. Naming the current one keeps a restored position."""
         require(epoch >= 0, f"epoch={epoch}; epochs count from 0.")
+        if under_accelerate(detect_topology().world_size) and epoch <= self.cursor.upcoming[0]:
+            return  # its own count starts from 0 on resuming, and stands still when a loop stops early
         for cursor in (self.cursor, *self.followers):
             cursor.set_epoch(epoch)
+
+    @property
+    def sampler(self) -> "Pipeline":
+        """Lightning, like many a loop, names the epoch through `sampler.set_epoch`."""
+        return self
 
     def as_map(self) -> MapView:
         """The items by number, for a trainer that shuffles, splits and batches them itself."""
@@ -126,29 +137,41 @@ class Pipeline(IterableDataset):
 
     def __iter__(self) -> Iterator[Any]:
         if (worker := get_worker_info()) is None:
-            epoch, first = self.cursor.begin()
-            results = execute(self.work, Share(epoch, first, 1, self.topology), self.threads(), plain_memory)
-            return (result.batch for result in deliver(results, self.cursor, epoch, self._bad))
-        if self._worker_restored and self._in_worker and worker.id == 0:
-            self.cursor.move_to(*self._in_worker)
+            self.cursor.begin()
+            return self._own_batches()
+        restored = self._in_worker if self._worker_restored else None
+        if restored and worker.id == 0:
+            self.cursor.move_to(*restored)
         token, several_ranks = (worker.seed - worker.id) % 2**63, self.topology.world_size > 1
-        epoch, first = self.cursor.begin_in_worker(worker.id, worker.num_workers, token, several_ranks)
-        if not (self._worker_restored and self._in_worker):
-            self._in_worker = epoch, first + worker.id
-        self._worker_restored = False
+        epoch, start = self.cursor.begin_in_worker(worker.id, worker.num_workers, token, several_ranks)
+        self._in_worker, self._worker_restored = restored or (epoch, start + worker.id), False
         share = Share(*self._in_worker, worker.num_workers, self.topology)
         steps = self.work.plan.num_steps(epoch, share.topology.world_size)
-        self.cursor.requested(epoch, share.first, steps)
-        return self._worker_batches(share, steps)
+        self.cursor.requested(epoch, start, steps)
+        return self._worker_batches(share, worker.id, 0 if restored else start, steps)
 
-    def _worker_batches(self, share: Share, steps: int | None) -> Iterator[Any]:
-        step = share.first
-        with closing(execute(self.work, share, self.threads(share.every), shared_memory)) as results:
-            for result in results:
-                self._bad.record(share.epoch, result.bad)
-                self._in_worker = share.epoch, (step := step + share.every)
-                yield result.batch
-                self.cursor.requested(share.epoch, step, steps)
+    def _own_batches(self) -> Iterator[Any]:
+        per_batch = self._check_caller()
+        epoch, first = self.cursor.begin()  # again, since Lightning names the epoch after calling iter()
+        results = execute(self.work, Share(epoch, first, 1, self.topology), self.threads(), plain_memory)
+        with closing(deliver(results, self.cursor, epoch, self._bad, per_batch)) as delivered:
+            yield from (result.batch for result in delivered)
+
+    def _worker_batches(self, share: Share, worker: int, start: int, steps: int | None) -> Iterator[Any]:
+        per_batch, threads = self._check_caller(), self.threads(share.every)
+        exact_length = steps if isinstance(self.work.plan, IndexedPlan) else None
+        for part, count in _worker_parts(share, worker, start, exact_length, per_batch):
+            with closing(execute(self.work, part, threads, shared_memory)) as results:
+                for taken, result in enumerate(islice(results, count), 1):
+                    self._bad.record(share.epoch, result.bad)
+                    self._in_worker = share.epoch, (step := part.first + taken * part.every)
+                    yield result.batch
+                    self.cursor.requested(share.epoch, step, steps, per_batch)
+
+    def _check_caller(self) -> int:
+        """Returns how many steps make one of the trainer's batches."""
+        under_accelerate(self.topology.world_size)
+        return outer_batch_size(self, self.batching.batched)
 
     def threads(self, processes: int = 1) -> int:
         """The default for each of so many processes."""
@@ -194,11 +217,32 @@ class Pipeline(IterableDataset):
         return describe(self)
 
 
-def deliver(results: Generator[Result], cursor: Cursor, epoch: int, bad: BadSamples) -> Generator[Result]:
+def _worker_parts(
+    share: Share, worker: int, start: int, steps: int | None, per_batch: int
+) -> list[tuple[Share, int | None]]:
+    """A DataLoader worker's steps, and how many of each part to take.
+
+    Workers take turns by step, except that each takes a whole batch of an epoch's last items. Otherwise each
+    would end on a short batch, more than `len()` promised, and a trainer that stops there would lose them.
+    """
+    if per_batch == 1 or steps is None:
+        return [(share, None)]
+    tail = steps - (steps - start) % (per_batch * share.every)
+    # A saved position is always between batches: before the tail, on entering it, or past this worker's.
+    entering = share.first <= tail + worker
+    return [
+        (share, len(range(share.first, tail, share.every))),
+        (share._replace(first=tail + worker * per_batch, every=1), per_batch if entering else 0),
+    ]
+
+
+def deliver(
+    results: Generator[Result], cursor: Cursor, epoch: int, bad: BadSamples, per_batch: int = 1
+) -> Generator[Result]:
     """Count results as the trainer takes them."""
     with closing(results):
         for count, result in enumerate(results, 1):
             bad.record(epoch, result.bad)
-            cursor.delivered(epoch, count)
+            cursor.delivered(epoch, count, per_batch)
             yield result
     cursor.finished(epoch)

@@ -31,5 +31,6 @@ def own_cores() -> int:
     """The cores that this process may use, shared evenly among the ranks on its node."""
     on_node = os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else on_node
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") or 1)
-    return max(allowed // ranks, 1)
+    # torchrun's ranks inherit one set of cores, whereas mpirun may have given each rank its own.
+    shared = allowed // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+    return max(min(shared, on_node // int(os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") or 1)), 1)

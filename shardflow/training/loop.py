@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import shardflow as sf
 from shardflow.training import checkpoint
-from shardflow.training.model import ClipClassifier, masked_loss
+from shardflow.training.model import NORMALIZE, ClipClassifier, masked_loss
 from shardflow.training.settings import Settings
 from shardflow.training.task import make_task
 
@@ -29,7 +29,7 @@ class Run:
 
     def __init__(self, url: str, settings: Settings, device: torch.device) -> None:
         self.settings, self.task = settings, make_task(url, settings)
-        self.loader = sf.Loader(self.task.pipeline, device=device, normalize=(0.45, 0.25))
+        self.loader = sf.Loader(self.task.pipeline, device=device, normalize=NORMALIZE)
         torch.manual_seed(settings.seed)
         self.model = ClipClassifier(self.task.classes).to(device)
         self._optimizer = torch.optim.AdamW(self.model.parameters(), settings.learning_rate)

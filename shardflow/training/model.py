@@ -5,6 +5,8 @@ import torch.distributed as distributed
 from torch import nn
 from torch.nn.functional import cross_entropy
 
+NORMALIZE = (0.45, 0.25)  # the mean and deviation that the model expects a Loader to take out
+
 
 class ClipClassifier(nn.Module):
     """Takes clips [B, T, C, H, W] or stills [B, C, H, W], as floats."""

@@ -1,5 +1,6 @@
 """A classification task for any dataset of videos, frames or images."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ class Task(NamedTuple):
 
 
 def make_task(url: str, settings: Settings) -> Task:
-    """Tell the dataset's classes apart or, if it has none, which way up a clip has been turned."""
+    """Tell the dataset's classes apart or, if it has none, how a clip's colours have been swapped."""
     source = sf.Shards(url)
     stored = source.dataset.manifest.fields or {}
     field = next((name for name in ("video", "image") if name in stored), None)
@@ -37,8 +38,8 @@ def make_task(url: str, settings: Settings) -> Task:
             stages.insert(0, sf.Filter(pc.field("label").is_valid()))
             description += f" (leaving out {unlabelled:,} without a class)"
     else:
-        classes, description = 4, "no classes, so the model learns which way up a picture is"
-        stages.append(sf.Map(_Turn(field)))
+        classes, description = 3, "no classes, so the model learns to spot swapped colours"
+        stages.append(sf.Map(partial(_swap_colours, field)))
     pipeline = sf.Pipeline(
         sf.Shards(url, fields=[field]),
         *stages,
@@ -49,9 +50,6 @@ def make_task(url: str, settings: Settings) -> Task:
     return Task(pipeline, field, classes, f"{len(source):,} {field}s, {description}")
 
 
-class _Turn(NamedTuple):
-    field: str
-
-    def __call__(self, item: Item, rng: np.random.Generator) -> Item:
-        quarters = int(rng.integers(4))
-        return item | {self.field: item[self.field].rot90(quarters, (-2, -1)), "label": quarters}
+def _swap_colours(field: str, item: Item, rng: np.random.Generator) -> Item:
+    shift = int(rng.integers(3))  # RGB, BRG or GBR
+    return item | {field: item[field].roll(shift, dims=-3), "label": shift}

@@ -1,0 +1,1 @@
+"""Programs that tests start with torchrun. Each rank writes what it saw, and the test judges that."""
