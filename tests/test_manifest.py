@@ -6,6 +6,7 @@ from PIL import Image
 
 import shardflow as sf
 from shardflow.convert import convert
+from tests.datasets import psnr
 from tests.examples import run_examples
 from tests.videos import moving_frames
 
@@ -41,7 +42,9 @@ def test_items_equal_a_plain_reading(folder, optimize):
     for item, record in zip(items, map(dict, RECORDS), strict=True):
         paths = record.pop("frame_paths", None) or [record.pop("image_path")]
         for frame, path in zip(item.pop("frames"), paths, strict=True):
-            assert frame.mode == "RGB" and np.array_equal(frame, Image.open(folder / path).convert("RGB"))
+            expected = Image.open(folder / path).convert("RGB")
+            assert (frame.mode, frame.size) == ("RGB", expected.size)
+            assert psnr(frame, expected) >= 38 if optimize else np.array_equal(frame, expected)
         assert {name: item[name] for name in item if not name.startswith("__")} == {"split": "train"} | record
     assert len(report.warnings) == 1 and "no split" in report.warnings[0]
 

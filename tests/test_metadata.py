@@ -71,12 +71,26 @@ def test_what_does_not_match_is_reported(tmp_path, unmatched):
         ("clip,caption\nx/a,words\n", "one of clip, caption with --set join"),
         ("key,image\nx/a,words\n", "name of a stored field"),
         ("key,caption\n", "no rows"),
+        ("clip,width,height\nx/a,8,8\n", "--set join"),
+        ("key,label\nx/a,1\ny/a,2\nz/a,tbd\n", "numbers, but one is 'tbd'"),
     ],
 )
 def test_tables_that_cannot_be_joined(tmp_path, text, message):
     tree(tree(tmp_path, ["in/x/a.png", "in/y/a.png"]), {"t.csv": text})
     with pytest.raises(sf.UsageError, match=message):
         convert("images", tmp_path / "in", tmp_path / "out", metadata=tmp_path / "t.csv", workers=1)
+
+
+@pytest.mark.parametrize("label", [10, 10.0, "10"])
+def test_numeric_labels_keep_their_value_and_accents_match(tmp_path, label):
+    rows = [
+        {"path": "e\u0301.png", "label": label, "split": "Train "},
+        {"path": "b", "label": 2, "split": "train"},
+    ]
+    tree(tree(tmp_path, ["in/\u00e9.png", "in/b.png"]), {"t.json": json.dumps(rows)})
+    found, _ = converted("images", tmp_path / "in", tmp_path / "out", "label", metadata=tmp_path / "t.json")
+    assert repr(sorted(found.values())) == "[(2,), (10,)]"
+    assert len(sf.recipes.frame_manifest(tmp_path / "out", split="train")) == 2
 
 
 def test_parquet_joins_any_reader_by_a_chosen_column(tmp_path):

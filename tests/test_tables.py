@@ -91,6 +91,13 @@ def test_unreadable_tables_name_the_cause(tmp_path, name, content, message):
         read_table(saved(tmp_path, name, content), known=["path"])
 
 
+def test_gaps_among_numbers_are_empty_and_other_oddities_are_named(tmp_path, caplog):
+    table = saved(tmp_path, "t.csv", "a;b;c\n1;0,5;none\n#DIV/0!;1.250;NA\nNaN;2,5;some\n")
+    columns = list(zip(*(row.values() for row in read_table(table)), strict=True))
+    assert columns == [(1, None, None), ("0,5", "1.250", "2,5"), ("none", "NA", "some")]
+    assert "Column 'b'" in caplog.text and "'1.250'" in caplog.text
+
+
 def test_json_errors_name_the_place(tmp_path):
     with pytest.raises(sf.UsageError, match="line 2"):
         read_json(saved(tmp_path, "t.json", '{"a": 1,\n "b": x}'))

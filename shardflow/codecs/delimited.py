@@ -2,6 +2,7 @@
 
 import csv
 import io
+import logging
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
@@ -13,11 +14,15 @@ import pyarrow.compute as pc
 
 from shardflow.errors import UsageError
 
+_log = logging.getLogger("shardflow")
 _SEPARATORS = ",;\t|"
 _HEAD_LINES, _BATCH_ROWS = 50, 1 << 16
 # No leading zeros, and no more digits than the type keeps: 007 and long ids stay text.
 _INTEGER = r"^-?(0|[1-9]\d{0,17})$"
-_DECIMAL = r"^-?((0|[1-9]\d{0,14})(\.\d*)?|\.\d+|\d(\.\d+)?[eE][-+]\d{1,3}|\d\.\d+[eE]\d{1,2})$"
+_DECIMAL = r"^-?((0|[1-9]\d{0,14})(\.\d*)?|\.\d+|\d(\.\d+)?[eE][-+]\d{1,3}|\d\.\d+[eE]\d{1,2}|[iI]nf)$"
+_MISSING = (
+    r"(?i)^(nan|n/?a|null|none|#n/a|#[a-z/0]+[!?])$"  # among numbers; the last are spreadsheets' errors
+)
 
 
 def spellings(names: Iterable[str], known: Collection[str]) -> dict[str, str]:
@@ -52,7 +57,9 @@ def read_delimited(file: BinaryIO, name: str, text: Collection[str], known: Coll
         if cell:  # pandas writes its row numbers under no name
             values = pc.utf8_trim_whitespace(pa.chunked_array(column, pa.string()))
             values = pc.if_else(pc.equal(values, ""), None, values)
-            columns[names[cell]] = values if names[cell] in text else _typed(values, separator)
+            columns[names[cell]] = (
+                values if names[cell] in text else _typed(values, separator, f"Column {cell!r} of {name}")
+            )
     return pa.table(columns)
 
 
@@ -102,16 +109,24 @@ def _rows(lines: Iterable[str], separator: str, name: str, skipped: int) -> Iter
         raise UsageError(f"Line {line} of {name} cannot be read ({error}); check its quotes.") from None
 
 
-def _typed(values: pa.ChunkedArray, separator: str) -> pa.ChunkedArray:
-    def all_match(cells: pa.ChunkedArray, pattern: str) -> bool:
-        return bool(pc.all(pc.match_substring_regex(cells, pattern)).as_py())
-
-    if all_match(values, _INTEGER):
-        return values.cast(pa.int64())
-    # Spreadsheets separate cells with semicolons where the comma is the decimal mark.
-    numbers = pc.replace_substring(values, ",", ".") if separator == ";" else values
-    if all_match(numbers, _DECIMAL):
-        return numbers.cast(pa.float64())
-    if all_match(values, "(?i)^(true|false)$"):
+def _typed(values: pa.ChunkedArray, separator: str, column: str) -> pa.ChunkedArray:
+    if pc.all(_matching(values, "(?i)^(true|false)$")).as_py():
         return pc.equal(pc.utf8_lower(values), "true")
+    numbers = pc.if_else(_matching(values, _MISSING), None, values)
+    if pc.all(_matching(numbers, _INTEGER)).as_py():
+        return numbers.cast(pa.int64())
+    # Spreadsheets separate cells with semicolons where the comma is the decimal mark. A point then groups.
+    if separator == ";" and pc.any(pc.match_substring(numbers, ",")).as_py():
+        numbers = pc.replace_substring(pc.replace_substring(numbers, ".", " "), ",", ".")
+    fits = _matching(numbers, _DECIMAL)
+    if pc.all(fits).as_py():
+        return numbers.cast(pa.float64())
+    if (pc.mean(fits).as_py() or 0) > 0.5:
+        odd = values.filter(pc.invert(fits))
+        if len(odd := odd.filter(pc.invert(pc.ascii_is_alnum(odd)))):  # 007 and 3f2a are ids
+            _log.warning(f"{column} is read as text, since {odd[0].as_py()!r} is not a plain number.")
     return values
+
+
+def _matching(cells: pa.ChunkedArray, pattern: str) -> pa.ChunkedArray:
+    return pc.match_substring_regex(cells, pattern)

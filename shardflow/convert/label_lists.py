@@ -48,8 +48,13 @@ def split_of(path: Path) -> str | None:
 
 
 def looks_like_list(lines: list[tuple[int, str]]) -> bool:
-    last = next((text for _, line in reversed(lines) if (text := line.strip(_PADDING))), "")
-    return bool(_LAST_NUMBER.search(last[-20:])) or not re.search(r"[,;\t|]", last)
+    """As opposed to a table, whose header has as many cells as its rows and no number at its end."""
+    filled = [text for _, line in [*lines[:10], *lines[-10:]] if (text := line.strip(_PADDING))] or [""]
+    first, last = filled[0], filled[-1]
+    separators = [len(re.findall(r"[,;\t|]", line)) for line in (first, last)]
+    if separators[0] == separators[1] > 0 and not _LAST_NUMBER.search(first[-20:]):
+        return False
+    return bool(_LAST_NUMBER.search(last[-20:])) or not separators[1]
 
 
 def read_annotation(path: Path, options: Options) -> list[Row]:

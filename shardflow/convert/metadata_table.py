@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,7 @@ class MetadataTable:
 
     def find(self, path: str, extension: str) -> str | None:
         """The name of the row that is the longest ending of `path`, a sample's path without extension."""
+        path = unicodedata.normalize("NFC", path)  # macOS spells accents in file names another way
         while path:
             for name in (path + extension, path):
                 if name in self.rows:
@@ -100,10 +102,20 @@ class MetadataTable:
                 self._stems[stem] = None
 
     def _number_classes(self) -> None:
-        named = [row for row in self.rows.values() if isinstance(row.get("label"), str)]
-        labels = self._options.labels(sorted({row["label"] for row in named})) if named else {}
-        for row in named:
-            row |= {"label": labels[row["label"]], "class_name": row["label"]}
+        labelled = [row for row in self.rows.values() if "label" in row]
+        names = sorted({str(row["label"]) for row in labelled if isinstance(row["label"], str | int | float)})
+        words = [name for name in names if not re.fullmatch(r"-?(0|[1-9]\d{0,17})(\.0)?", name)]
+        if not words:  # pandas writes 3 as 3.0 where a column has gaps, and some tools put it in quotes
+            for row in (row for row in labelled if isinstance(row["label"], str | float)):
+                row["label"] = int(str(row["label"]).removesuffix(".0"))
+        elif named := [row for row in labelled if isinstance(row["label"], str)]:
+            if 2 * len(words) <= len(names):
+                raise UsageError(
+                    f"the labels in {self.path} are numbers, but one is {words[0]!r}; correct it."
+                )
+            labels = self._options.labels(sorted({row["label"] for row in named}))
+            for row in named:
+                row |= {"label": labels[row["label"]], "class_name": row["label"]}
 
 
 def _has_header(lines: list[tuple[int, str]], keys: list[str]) -> bool:
@@ -115,7 +127,7 @@ def _name(row: Row, key: str) -> str:
     times = row.get("time_start"), row.get("time_end")
     if key == "youtube_id" and all(isinstance(time, int) for time in times):
         return "{}_{:06d}_{:06d}".format(row[key], *times)  # as Kinetics names its files
-    return clean_path(row[key]).rstrip("/")
+    return unicodedata.normalize("NFC", clean_path(row[key]).rstrip("/"))
 
 
 def _as_json(value: Any) -> Any:

@@ -14,7 +14,8 @@ def only_split(source: Shards, split: str | None) -> list[Filter]:
         return []
     chunks = source.scan(["split"]) if "split" in source.column_names else ()
     present = {name for rows in chunks for name in pc.unique(rows["split"].cast(pa.string())).to_pylist()}
-    if split not in present:
+    # Tables typed by hand have both "Train" and "train".
+    if not (spellings := [name for name in present if name and name.strip().lower() == split.lower()]):
         names = ", ".join(sorted(filter(None, present))[:20]) or "none"
         raise UsageError(f"{source!r} has no split {split!r}; its splits are: {names}.")
-    return [Filter(pc.field("split").cast(pa.string()) == split)]
+    return [Filter(pc.field("split").cast(pa.string()).isin(sorted(spellings)))]

@@ -4,8 +4,6 @@ from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
-from shardflow.convert.join import join_table
-from shardflow.convert.label_lists import MEDIA_EXTENSION
 from shardflow.convert.reader import Deferred, Options, Reader
 from shardflow.errors import UsageError
 from shardflow.loading import load_function
@@ -37,6 +35,11 @@ def read_samples(reader: Reader, source: Path, options: Options) -> Iterable[Sam
     of_folders = getattr(reader, "__module__", None) in _FOLDER_READERS
     base = source if source.is_dir() and not options.root else options.root or source.parent
     read = partial(reader, base if of_folders else source)
+    if not options.metadata and (not of_folders or base == source):
+        return read(options)
+    from shardflow.convert.join import join_table  # the table readers are slow to import
+    from shardflow.convert.label_lists import MEDIA_EXTENSION
+
     if of_folders and base != source:
         if MEDIA_EXTENSION.search(source.name):
             raise UsageError(
