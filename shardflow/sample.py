@@ -22,6 +22,7 @@ VIEW_IDS = "view_ids"
 # These travel with an item from stage to stage, and are removed before the trainer sees it.
 FIELDS = "__fields__"  # dict[str, Field]; shared between items, so replace it and never change it
 NOTES = "__notes__"  # what the source and the planner tell the stages: duration, window, bucket
+PIL_FIELDS = "pil_fields"  # the note in which ToPIL keeps the kinds that its images had as tensors
 
 
 class Kind(StrEnum):
@@ -32,6 +33,7 @@ class Kind(StrEnum):
     BOXES = "boxes"  # [..., 4] as x0, y0, x1, y1 in pixels
     POINTS = "points"  # [..., 2 or more], starting with x, y in pixels
     INTRINSICS = "intrinsics"  # [3, 3]
+    COLMAP = "colmap"  # the bytes of a zipped COLMAP text model
     VALUE = "value"  # follows its frames or views, and nothing else
     OPAQUE = "opaque"
 
@@ -48,22 +50,24 @@ class Field:
     axis: Axis | None = None  # one entry per frame, or per view
     free: bool = False  # need not have the size of the item's main picture
     stacked: int = 0  # leading dimensions added by Views and Crops
+    rgb: bool = False  # an id map whose ids are colours, even if it is stored with a palette
 
     @classmethod
     def parse(cls, declared: "str | Field") -> Self:
         if isinstance(declared, Field):
             return cast(Self, declared)
         kind, *modifiers = declared.split("/")
-        axes = [word for word in modifiers if word != "free"]
+        axes = [word for word in modifiers if word not in ("free", "rgb")]
         if kind not in list(Kind) or axes not in ([], ["time"], ["view"]):
             raise UsageError(
                 f"{declared!r} is not a kind; use one of {', '.join(Kind)}, "
                 "followed by /time or /view if it has an entry for each frame or view."
             )
-        return cls(Kind(kind), cast(Axis, axes[0]) if axes else None, "free" in modifiers)
+        axis = cast(Axis, axes[0]) if axes else None
+        return cls(Kind(kind), axis, "free" in modifiers, rgb="rgb" in modifiers)
 
     def __str__(self) -> str:
-        return "/".join(filter(None, [self.kind, self.axis, "free" if self.free else None]))
+        return "/".join(filter(None, [self.kind, self.axis, "free" * self.free, "rgb" * self.rgb]))
 
 
 Kinds = Mapping[str, str | Field]

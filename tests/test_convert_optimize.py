@@ -158,7 +158,7 @@ def maps():
 def test_maps_keep_their_exact_values_and_types(converted, short_side):
     before, _ = converted(*maps())
     after, members = converted(*maps(), optimize=True, short_side=short_side)
-    assert {"depth.npy.zst", "stack.npy.zst", "mask.000003.npy.zst", "control.000003.npy.zst"} < set(members)
+    assert {"depth.npy.lz4", "stack.npy.lz4", "mask.000003.npy.lz4", "control.000003.npy.lz4"} < set(members)
     kept = slice(1, None, 2) if short_side else slice(None)
     for name in ("control", "mask", "stack", "depth"):
         assert after[name].dtype == before[name].dtype

@@ -351,7 +351,7 @@ def test_an_upload_in_parts_survives_faults(s3, s3_proxy):
 
 def test_a_missing_package_or_protocol_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "gcsfs", None)
-    with pytest.raises(UsageError, match="pip install gcsfs"):
+    with pytest.raises(UsageError, match=r"pip install 'shardflow\[gcs\]'"):
         Storage().fetch("gs://bucket/a", 0, 1).result()
     with pytest.raises(UsageError, match="no protocol 's4'"):
         Storage().list("s4://bucket")

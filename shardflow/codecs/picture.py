@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from shardflow.codecs import jpeg
+from shardflow.codecs import jpeg, png
 from shardflow.errors import BadDataError
 from shardflow.sample import Size
 
@@ -55,6 +55,9 @@ def decode_rgb(
     header = jpeg.plain_header(data)
     if header and (pixels := jpeg.decode(data, header, reduction, rows)) is not None:
         return pixels, reduction
+    if (pixels := png.decode(data, MAX_PIXELS)) is not None:
+        pixels = pixels if pixels.dtype == np.uint8 else (pixels >> 8).astype(np.uint8)
+        return pixels if pixels.shape[2] > 1 else np.dstack([pixels] * 3), 1
     with _opened(data) as image:
         ImageOps.exif_transpose(image, in_place=True)
         if image.mode in _WIDE_MODES:
@@ -64,12 +67,16 @@ def decode_rgb(
         return np.array(image if image.mode in ("RGB", "RGBA") else image.convert("RGB")), 1
 
 
-def decode_values(data: bytes | memoryview) -> np.ndarray:
-    """The stored numbers, upright, as [H, W] or [H, W, 3]. A palette gives its indices."""
+def decode_values(data: bytes | memoryview, *, rgb: bool = False) -> np.ndarray:
+    """The stored numbers, upright, as [H, W] or [H, W, 3]. A palette gives its indices, unless `rgb`."""
+    if (values := png.decode(data, MAX_PIXELS)) is not None:
+        return values[..., 0] if values.shape[2] == 1 else values[..., :3]
     with _opened(data) as image:
         if image.format == "PNG" and data[24] == 16 and image.mode not in _WIDE_MODES:
             raise BadDataError("a 16-bit PNG with several channels cannot be read exactly; store it as npy")
         ImageOps.exif_transpose(image, in_place=True)
+        if rgb and image.mode == "P":
+            image = image.convert("RGBA")
         narrower = {"1": "L", "LA": "L", "RGBA": "RGB", "CMYK": "RGB"}.get(image.mode)
         return np.array(image.convert(narrower) if narrower else image)
 

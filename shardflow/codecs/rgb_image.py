@@ -21,8 +21,8 @@ def rgb_image(planes: np.ndarray) -> Image.Image:
     pixels = np.frombuffer(buffer, _PIXEL).reshape(height, width)
     if channels == 1 or not planes.strides[0]:
         np.multiply(planes[0], _GREY, out=pixels)
-    elif planes.strides[0] == 1 and planes.strides[2] in (3, 4):
-        _copy_interleaved(planes.transpose(1, 2, 0), pixels)
+    elif planes.strides in ((1, 3 * width, 3), (1, 4 * width, 4)):
+        _copy_interleaved(planes.transpose(1, 2, 0).reshape(-1, 3), pixels.ravel())
     else:
         _interleave(planes, pixels)
     array = pa.Array.from_buffers(pa.uint32(), height * width, [None, buffer])
@@ -30,12 +30,10 @@ def rgb_image(planes: np.ndarray) -> Image.Image:
 
 
 def _copy_interleaved(colours: np.ndarray, pixels: np.ndarray) -> None:
-    """Four bytes at a time. The last column has no fourth byte that is safe to read."""
-    height, width, _ = colours.shape
-    words = as_strided(colours, (height, width - 1, 4), colours.strides).view(_PIXEL)[..., 0]
-    np.bitwise_or(words, _UNUSED, out=pixels[:, :-1])
-    pixels[:, -1] = _UNUSED
-    pixels[:, -1:].view(np.uint8)[:, :3] = colours[:, -1]
+    """Four bytes at a time. The last pixel has no fourth byte that is safe to read."""
+    pixels[:-1] = as_strided(colours, (len(colours) - 1, 4), colours.strides).view(_PIXEL)[:, 0]
+    pixels[-1:].view(np.uint8)[:3] = colours[-1]
+    pixels |= _UNUSED  # or `getcolors` would tell equal colours apart
 
 
 def _interleave(planes: np.ndarray, pixels: np.ndarray) -> None:

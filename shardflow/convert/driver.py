@@ -2,7 +2,6 @@
 
 import json
 import os
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
@@ -14,17 +13,17 @@ import numpy as np
 import xxhash
 
 from shardflow.convert.destination import Destination
-from shardflow.convert.plan import Listing, PlannedShard, default_shard_bytes, key_hash
+from shardflow.convert.plan import Listing, PlannedShard, default_shard_bytes, key_hash, open_spool
 from shardflow.convert.reader import Options, Reader, Settings, Skipped, bad_source
 from shardflow.convert.readers import find_reader, read_samples
 from shardflow.convert.shard_task import ShardJob
-from shardflow.convert.tasks import check_pool, run_tasks
 from shardflow.errors import BadDataError, UsageError
 from shardflow.sample import KEY
 from shardflow.shards.dataset import Dataset
 from shardflow.shards.index_file import Receipt
 from shardflow.shards.writer import gather
 from shardflow.storage import Storage, is_local, normalize, parse_size
+from shardflow.tasks import check_pool, run_tasks
 
 Location = str | os.PathLike[str]
 Progress = Callable[[str, int, int | None], object]  # a phase, the samples done, and their total if known
@@ -86,6 +85,7 @@ def convert(
         settings=Settings(settings),
         dest=Path(folder) if is_local(folder) else None,
         skip_bad=skip_bad,
+        optimize=optimize,
     )
     name = format if isinstance(format, str) else getattr(format, "__name__", "reader")
     method = {"format": name, "optimize": optimize, "short_side": short_side, "shuffle": shuffle}
@@ -97,7 +97,7 @@ def convert(
     base = destination.base
     options.info.update(deepcopy(base.info))
 
-    with tempfile.TemporaryFile() as spool:
+    with open_spool() as spool, options.cleanup:
         listing = Listing(spool, options, base.fields or {})
         listing.fill(_counted(read_samples(reader, source, options), progress))
         options.settings.refuse_unknown()

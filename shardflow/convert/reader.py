@@ -5,6 +5,7 @@ lists files and parses annotations but opens no media. Heavy work for one sample
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
@@ -66,9 +67,11 @@ class Options:
     settings: Settings = field(default_factory=Settings)
     dest: Path | None = None  # a local destination, which must not be read as input
     skip_bad: bool = False
+    optimize: bool = False  # the reader need not keep source bytes as they are
     info: dict[str, Any] = field(default_factory=dict)  # JSON for the manifest; appending starts from the old
     skipped: list[Skipped] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    cleanup: ExitStack = field(default_factory=ExitStack)  # closed when the conversion ends
 
     def labels(self, class_names: Iterable[str]) -> dict[str, int]:
         """Number the classes in the order given, after any that the dataset already has."""

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
+from fnmatch import fnmatchcase, translate
 from typing import NamedTuple
 
 from shardflow.codecs import picture, video
@@ -44,6 +44,7 @@ class Layout:
 
     `select` keeps and renames fields: `{"image": "jpg;png", "video": "frame_*.jpg"}`. The first alternative
     that a sample has is taken, `*` gathers members into frames, and a final `;` makes the field optional.
+    A name in `kinds` may be a pattern too: `{"depth_*.png": "depth"}`.
     """
 
     def __init__(
@@ -52,6 +53,12 @@ class Layout:
         self.schema = None if schema is None else parse_kinds(schema)
         self._select = select if select is None or isinstance(select, Mapping) else {n: n for n in select}
         self._kinds = parse_kinds(kinds)
+        # Members that a pattern declares are alike, but separate: each is one view or frame, of any size.
+        self._patterns = [
+            (re.compile(translate(name), re.IGNORECASE), replace(field, axis=None, free=True))
+            for name, field in self._kinds.items()
+            if "*" in name
+        ]
         self._known: dict[str, Arrangement] = {}
         self._known_members = 0
 
@@ -88,9 +95,15 @@ class Layout:
             yield from (slot for slot in slots if slot.name == METADATA and METADATA not in select)
 
     def _declared(self, slot: Slot) -> Slot:
-        if (field := self._kinds.get(slot.name)) is None:
+        matching = (field for pattern, field in self._patterns if pattern.match(slot.name))
+        if (field := self._kinds.get(slot.name) or next(matching, None)) is None:
             return slot
-        return slot._replace(field=replace(field, axis=field.axis or slot.field.axis))
+        return slot._replace(field=with_axis_of(slot.field, field))
+
+
+def with_axis_of(found: Field, declared: Field) -> Field:
+    """A declared kind need not repeat that the field has frames."""
+    return replace(declared, axis=declared.axis or found.axis)
 
 
 def _by_schema(suffixes: list[str], schema: Mapping[str, Field]) -> list[Slot]:
@@ -103,9 +116,9 @@ def _by_schema(suffixes: list[str], schema: Mapping[str, Field]) -> list[Slot]:
         name, first = unescape(escaped), suffixes[positions[0]]
         field = schema.get(name, Field())
         if field.axis == "view":  # each view is a field of its own until AssembleScene lines them up
+            one_view = replace(field, axis=None, free=True)
             for position in positions:
                 view = unescape(suffixes[position].split(".")[1])
-                one_view = replace(field, axis=None, free=True)
                 slots.append(
                     Slot(f"{name}.{view}", one_view, format_of(suffixes[position]), (position,), False)
                 )
@@ -136,10 +149,10 @@ def _matching(slots: list[Slot], pattern: str) -> Slot | None:
         return None
     if len(frames) == 1 and frames[0].field.axis:
         return frames[0]  # `*.mp4`: a video already
-    return _as_series(frames)
+    return as_series(frames)
 
 
-def _as_series(frames: list[Slot]) -> Slot:
+def as_series(frames: list[Slot]) -> Slot:
     frames = sorted(frames, key=lambda slot: natural_order(slot.name))
     kind = frames[0].field.kind if frames[0].field.kind in RASTERS else Kind.VALUE
     field = replace(frames[0].field, kind=kind, axis="time")
@@ -155,4 +168,4 @@ def main_slot(arrangement: Arrangement) -> Slot | None:
     for slot in arrangement.slots:
         if slot.field.kind == Kind.PICTURE and _FRAME_NUMBER.search(slot.name):
             numbered.setdefault(_FRAME_NUMBER.sub("*", slot.name), []).append(slot)
-    return _as_series(max(numbered.values(), key=len)) if numbered else main
+    return as_series(max(numbered.values(), key=len)) if numbered else main

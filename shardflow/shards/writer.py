@@ -180,6 +180,10 @@ def write_shard(
     return shard
 
 
+def table_digest(data: bytes) -> str:
+    return xxhash.xxh3_64_hexdigest(data)[:8]
+
+
 def gather(storage: Storage, folder: str, receipts: Iterable[Receipt], manifest: Manifest) -> Manifest:
     """Write the planning tables of finished shards. Returns `manifest` with them added, for you to write."""
     shards, tables = list(manifest.shards), list(manifest.tables)
@@ -194,7 +198,7 @@ def gather(storage: Storage, folder: str, receipts: Iterable[Receipt], manifest:
         pq.write_table(pa.concat_tables(alike), sink, compression="zstd")
         data = sink.getvalue().to_pybytes()
         # Named by content, so that a job which is reading an earlier version never meets a changed file.
-        tables.append(f"index/samples-{len(tables):05d}-{xxhash.xxh3_64_hexdigest(data)[:8]}.parquet")
+        tables.append(f"index/samples-{len(tables):05d}-{table_digest(data)}.parquet")
         storage.write(join(folder, tables[-1]), data)
         waiting.clear()
 

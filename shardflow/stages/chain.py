@@ -44,6 +44,10 @@ class Chain:
                 f"{stage.label} is planned before anything is read, so it cannot follow "
                 f"{self.stages[barrier].label}; move it ahead of that.",
             )
+        require(
+            not any(isinstance(stage, Decode) and (stage.fields or stage.kinds) for stage in self.stages),
+            "in a Pipeline, give fields and kinds to Shards or Stream, and not to Decode.",
+        )
         windows = [at for at, stage in enumerate(self.stages) if stage.multiplies]
         require(len(windows) < 2, "a pipeline takes one Window; use StrideSample to pick frames within it.")
         for stage in self.stages[: windows[0]] if windows else ():

@@ -12,14 +12,14 @@ from shardflow.storage.retry import Retry
 from shardflow.storage.urls import is_http, protocol, redact
 
 S3 = ("s3", "s3a")
-_PACKAGES = {
-    **dict.fromkeys(S3, "s3fs"),
-    **dict.fromkeys(("gs", "gcs"), "gcsfs"),
-    **dict.fromkeys(("az", "abfs", "abfss"), "adlfs"),
-    **dict.fromkeys(("http", "https"), "aiohttp"),
-    "hf": "huggingface_hub",
+_EXTRAS = {
+    **dict.fromkeys(S3, "s3"),
+    **dict.fromkeys(("gs", "gcs"), "gcs"),
+    **dict.fromkeys(("az", "abfs", "abfss"), "azure"),
+    **dict.fromkeys(("http", "https"), "http"),
+    "hf": "hf",
 }
-OBJECT_STORES = _PACKAGES.keys() - {"http", "https"}
+OBJECT_STORES = _EXTRAS.keys() - {"http", "https"}
 SIGNATURE_SECONDS = 3600
 _READ_AHEAD = 2 << 20
 
@@ -45,7 +45,7 @@ def _open(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
         else:
             filesystem, path = fsspec.url_to_fs(url, **options)
     except ImportError as error:
-        advice = f"run: pip install {_PACKAGES[name]}" if name in _PACKAGES else str(error)
+        advice = f"run `pip install 'shardflow[{_EXTRAS[name]}]'`." if name in _EXTRAS else str(error)
         raise UsageError(f"{name}:// URLs need another package; {advice}") from None
     if filesystem.async_impl:
         _kept_alive[id(filesystem)] = filesystem

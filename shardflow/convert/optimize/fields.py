@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shardflow.codecs import arrays, picture, rle, video
+from shardflow.codecs import arrays, colmap, picture, rle, video
 from shardflow.codecs.registry import CODECS, format_of, guarded, inflate
 from shardflow.convert.optimize import stills, videos
 from shardflow.convert.optimize.pixels import nearest, scaled_size
@@ -44,6 +44,8 @@ class Recoder:
                     recoded[place] = self._coordinates(content, field, sizes, place)
                 elif field.kind == Kind.MASKS and self._short_side:
                     recoded[place] = self._masks(content)
+                elif field.kind == Kind.COLMAP and self._scales(sizes):
+                    recoded[place] = self._colmap(content)
             fields[name] = _with_members(fields[name], recoded)
         return replace(sample, fields=fields)
 
@@ -65,7 +67,7 @@ class Recoder:
                 if smooth:
                     new = self._new_size(size)
                     return size, new and stills.recode_picture(whole, size, new)
-                array, per_frame = picture.decode_values(whole), False
+                array, per_frame = picture.decode_values(whole, rgb=field.rgb), False
             elif extension == "npy":
                 array, per_frame = guarded(arrays.decode, bytes(data)), field.axis == "time" and place is None
             else:
@@ -90,6 +92,17 @@ class Recoder:
         with _inflated(content) as (_, data):
             masks = guarded(rle.decode, bytes(data))
             return Encoded(rle.EXTENSION, rle.encode(rle.each_mask(masks, scaled)))
+
+    def _scales(self, sizes: Mapping[Place, Size]) -> bool:
+        return any(scaled_size(size, self._short_side) != size for size in sizes.values())
+
+    def _colmap(self, content: Content) -> Recoded:
+        def scale(old: Size) -> tuple[np.ndarray, Size]:
+            new = scaled_size(old, self._short_side)
+            return np.diag([new[1] / old[1], new[0] / old[0], 1]), new
+
+        with _inflated(content) as (extension, data):
+            return Encoded(extension, colmap.moved(bytes(data), scale, deflate=True))
 
     def _coordinates(
         self, content: Content, field: Field, sizes: Mapping[Place, Size], place: Place

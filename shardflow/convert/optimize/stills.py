@@ -4,11 +4,10 @@ import io
 from itertools import product
 
 import numpy as np
-import pyarrow as pa
 import simplejpeg
 from PIL import Image
 
-from shardflow.codecs import arrays, jpeg, picture
+from shardflow.codecs import arrays, jpeg, lz4, picture
 from shardflow.convert.optimize.pixels import MAX_GROWTH, MIN_PSNR, nearest, psnr
 from shardflow.sample import Size
 from shardflow.shards.writer import Encoded
@@ -17,7 +16,6 @@ from shardflow.shards.writer import Encoded
 # bits to decode than JPEG's usual tables do.
 _STEPS = ((14, 10), (11, 8), (9, 6), (7, 5), (4, 3))
 _HALVED_COLOUR = 0x22  # the sampling factors of the first component in a 4:2:0 JPEG
-_ZSTD = pa.Codec("zstd", 9)  # higher levels find longer matches, which also decode faster
 
 
 def recode_picture(data: bytes, old: Size, new: Size) -> Encoded | None:
@@ -60,4 +58,4 @@ def scale_array(array: np.ndarray, size: Size, *, per_frame: bool, smooth: bool)
 
 
 def compressed(array: np.ndarray) -> Encoded:
-    return Encoded("npy.zst", _ZSTD.compress(arrays.encode(np.ascontiguousarray(array)), asbytes=True))
+    return Encoded("npy.lz4", lz4.compress(arrays.encode(np.ascontiguousarray(array))))

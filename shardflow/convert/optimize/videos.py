@@ -56,7 +56,7 @@ def _attempts(
         encoded = transcode(data, table, repaint, "libx264", {"crf": str(crf)})
         result = memoryview(encoded.data)
         source = _scaled_source(data, table, size, repaint)
-        frames = zip(source, _frames(result, video.probe(result), size), strict=True)
+        frames = zip(source, video.all_frames(result, video.probe(result), size), strict=True)
         yield encoded, (quality := psnr(frames))
         if quality < MIN_PSNR:
             if len(result) > limit and size == table.size:
@@ -107,13 +107,19 @@ def recode_maps(
     """An array for each frame, which decodes fastest, if those are small enough. None keeps the source."""
     if not as_video:
         members, room = [], MAX_GROWTH * len(data)
-        for pixels in _frames(data, table, table.size):
+        for pixels in video.all_frames(data, table, table.size):
             members.append(compressed(nearest(pixels.transpose(1, 2, 0), size)))
             if (room := room - len(members[-1].data)) < 0:
                 break
         else:
             return members
-    return None if size == table.size else _lossless(data, table, size, smooth=False)
+    if size != table.size:
+        return _lossless(data, table, size, smooth=False)
+    with open_container(data) as container:
+        if container.streams[table.stream].format.name.startswith("yuv"):  # type: ignore[attr-defined]
+            return None  # its exact RGB would be many times larger
+    quicker = _lossless(data, table, size, smooth=False)
+    return quicker if len(quicker.data) <= MAX_GROWTH * len(data) else None
 
 
 def _lossless(data: memoryview, table: video.VideoTable, size: Size, *, smooth: bool) -> Encoded:
@@ -127,10 +133,3 @@ def _lossless(data: memoryview, table: video.VideoTable, size: Size, *, smooth: 
         return result
 
     return transcode(data, table, repaint, "libx264rgb", {"qp": "0"})
-
-
-def _frames(data: memoryview, table: video.VideoTable, size: Size) -> Iterator[np.ndarray]:
-    """Every frame as a loader would give it."""
-    numbers = np.arange(table.num_frames)
-    chunks = [data[start:stop] for start, stop in table.ranges(numbers) or [(0, len(data))]]
-    return (pixels for _, pixels in video.decode(table, numbers, chunks, size))

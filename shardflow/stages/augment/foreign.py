@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardflow.codecs import colmap
 from shardflow.errors import UsageError
 from shardflow.sample import COORDINATES, RASTERS, Item, Kind, Size, main_raster
 from shardflow.stages.augment.op import Op
@@ -38,7 +39,11 @@ class Foreign(Op):
         if main is not None and (self.fields is None or main in self.fields):
             for name, field in fields.items():
                 if field.kind in COORDINATES:
-                    item[name] = self._coordinates(item[name], field.kind, edits.picture_size(item), seed)
+                    pictures = edits.main_pictures(item, main)
+                    item[name] = self._coordinates(item[name], field.kind, pictures, seed)
+                elif field.kind == Kind.COLMAP:
+                    require(not field.stacked, f"{self.transform} cannot move {name!r} after Views or Crops.")
+                    item[name] = colmap.moved(item[name], lambda size: self._affine(size, Kind.COLMAP, seed))
                 elif field.kind == Kind.MASKS and (size := edits.picture_size(item)):
                     item[name] = gather_masks(item[name], self._origins(size, seed).numpy())
         for name, field in edits.fields_of(item, self.fields).items():
@@ -79,11 +84,18 @@ class Foreign(Op):
         high, low, real = moved.as_subclass(torch.Tensor).long()
         return (high << 12 | low) * (real == 4097)
 
-    def _coordinates(self, value: Any, kind: Kind, size: Size | None, seed: int) -> Any:
-        if value is None or size is None:
+    def _coordinates(self, value: Any, kind: Kind, pictures: Any, seed: int) -> Any:
+        if value is None or pictures is None:
             return value
+        if isinstance(pictures, list):  # they differ in size, and each entry goes with its own
+            pairs = zip(value, pictures, strict=True)
+            return stack([self._coordinates(entry, kind, picture, seed) for entry, picture in pairs])
         if isinstance(value, list):
-            return stack([self._coordinates(entry, kind, size, seed) for entry in value])
+            return stack([self._coordinates(entry, kind, pictures, seed) for entry in value])
+        return move_coordinates(torch.as_tensor(value), kind, *self._affine(pictures.shape[-2:], kind, seed))
+
+    def _affine(self, size: Size, kind: Kind, seed: int) -> tuple[np.ndarray, Size]:
+        """The map of pixels that the transform makes, and the size of its result."""
         numbers = self._origins(size, seed).numpy()
         real = np.flatnonzero(numbers)
         chosen = np.random.default_rng(0).choice(real, _FIT_POINTS) if real.size else real
@@ -91,8 +103,7 @@ class Foreign(Op):
         backward, _, rank, _ = np.linalg.lstsq(after, before, rcond=None)
         if rank < 3 or np.abs(after @ backward - before).max() > 1.5:
             raise UsageError(f"{self.transform} is not affine, so {kind} cannot follow it; drop that field.")
-        matrix = np.linalg.inv(backward.T).round(9)
-        return move_coordinates(torch.as_tensor(value), kind, matrix, (numbers.shape[0], numbers.shape[1]))
+        return np.linalg.inv(backward.T).round(9), (numbers.shape[0], numbers.shape[1])
 
 
 def _centres(numbers: np.ndarray, width: int) -> np.ndarray:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardflow.codecs import colmap
 from shardflow.errors import BadDataError, UsageError
 from shardflow.sample import (
     COORDINATES,
@@ -58,6 +59,17 @@ def picture_size(item: Item, only: Only = None) -> Size | None:
     return None if main is None else next(_sizes(item[main]), None)
 
 
+def main_pictures(item: Item, main: str) -> Any:
+    """The main raster's value. For a view that lacks it, another raster of that view stands in."""
+    pictures, fields = item[main], fields_of(item)
+    if fields[main].axis != "view" or type(pictures) is not list:
+        return pictures
+    others = [item[name] for name, field in fields.items() if field.kind in RASTERS and field.axis == "view"]
+    return [
+        next((one for one in view if one is not None), None) for view in zip(pictures, *others, strict=True)
+    ]
+
+
 def take(item: Item, axis: Axis, positions: np.ndarray) -> None:
     """Keep these frames, or these views, of every field that has an entry for each."""
     count = frame_count(item) if axis == "time" else None
@@ -85,7 +97,9 @@ def move(item: Item, geometry: Geometry, only: Only = None) -> None:
     if only is None or main in only:
         for name, field in fields.items():
             if field.kind in COORDINATES or field.kind == Kind.MASKS:
-                item[name] = _move_coordinates(item[name], item[main], field.kind, geometry)
+                item[name] = _move_coordinates(item[name], main_pictures(item, main), field.kind, geometry)
+            elif field.kind == Kind.COLMAP:
+                item[name] = _each_stacked(item[name], field.stacked, partial(_move_colmap, geometry))
     for name, field in fields.items():
         if field.kind in RASTERS and (only is None or name in only):
             item[name] = _each_raster(item[name], partial(_move_raster, geometry, field.kind))
@@ -144,6 +158,13 @@ def _size(value: Any) -> Size:
 def _move_raster(geometry: Geometry, kind: Kind, value: Any) -> Any:
     transform = geometry(_size(value))
     return value.transformed(transform, kind) if type(value) is Pending else transform.raster(value, kind)
+
+
+def _move_colmap(geometry: Geometry, archive: Any) -> Any:
+    """Each camera states the size of its pictures."""
+    if type(archive) is Pending:
+        return archive.then(partial(_move_colmap, geometry))
+    return colmap.moved(archive, lambda size: ((transform := geometry(size)).matrix, transform.canvas))
 
 
 def _move_coordinates(value: Any, pictures: Any, kind: Kind, geometry: Geometry) -> Any:

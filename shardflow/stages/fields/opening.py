@@ -19,7 +19,6 @@ from shardflow.sample import (
     RASTERS,
     Field,
     Item,
-    Kind,
     Size,
 )
 from shardflow.shards.columns import array_size
@@ -31,7 +30,6 @@ from shardflow.stages.fields.stored import Blob, Pictures, Video, check_matches
 
 _METADATA = "__metadata__"
 _OPAQUE = Field()
-_ONE_FRAME = {kind: Field(kind) for kind in Kind}
 
 
 class Decoding(NamedTuple):
@@ -101,7 +99,7 @@ def _open(record: Record, slot: Slot, decoding: Decoding | None, count: int | No
     if field.kind in RASTERS and extension not in decoding.codecs:
         if extension in picture.EXTENSIONS:
             record.detail(position)
-            stored: Pictures | Video = Pictures((member,), member[3:], compression)
+            stored: Pictures | Video = Pictures((member,), member[3:], compression, field.rgb)
             check_matches("size", stored.size, size)
             return Pending(stored, field, None, stored.size, not decoding.exact)
         if extension in video.EXTENSIONS:
@@ -129,11 +127,10 @@ def _open_series(
         own = int(members["height"][0]), int(members["width"][0])
         if all(own) and (members["height"] == own[0]).all() and (members["width"] == own[1]).all():
             check_matches("size", own, size)
-            return Pending(
-                Pictures(members, own, slot.format.compression), field, frames, own, not decoding.exact
-            )
+            stored = Pictures(members, own, slot.format.compression, field.rgb)
+            return Pending(stored, field, frames, own, not decoding.exact)
     # Frames of several sizes, or not pictures: each is a field of its own.
-    single = slot._replace(field=_ONE_FRAME[field.kind], series=False)
+    single = slot._replace(field=Field(field.kind, rgb=field.rgb), series=False)
     return [_open(record, single._replace(positions=(at,)), decoding, None, size) for at in slot.positions]
 
 

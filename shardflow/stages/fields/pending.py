@@ -24,6 +24,16 @@ class Stored(Protocol):
         """For each request its `indices`, after its `warp` and before its `steps`."""
 
 
+class Moved(NamedTuple):
+    """The step for geometry, which takes a raster of any type and layout."""
+
+    transform: Transform
+    kind: Kind
+
+    def __call__(self, values: torch.Tensor) -> torch.Tensor:
+        return self.transform.raster(values, self.kind)
+
+
 class Pending(NamedTuple):
     stored: Stored
     field: Field
@@ -34,6 +44,7 @@ class Pending(NamedTuple):
     warp: Warp | None = None
     steps: tuple[Step, ...] = ()
     per_frame: bool = True  # every step treats frames alike and apart, so selection may go first
+    as_stored: bool = False  # the steps take a map in the decoder's own type and layout, which saves a copy
 
     def take(self, positions: np.ndarray) -> "Pending":
         if not self.per_frame:
@@ -48,7 +59,7 @@ class Pending(NamedTuple):
             fused = transform if self.warp is None else self.warp.then(transform)
             if fused is not None:
                 return self._replace(warp=fused, size=transform.canvas)
-        return self.then(lambda value: transform.raster(value, kind))._replace(size=transform.canvas)
+        return self.then(Moved(transform, kind))._replace(size=transform.canvas)
 
     def then(self, step: Step, *, per_frame: bool = True) -> "Pending":
         return self._replace(steps=(*self.steps, step), per_frame=self.per_frame and per_frame)

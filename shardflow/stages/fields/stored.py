@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from shardflow.codecs import jpeg, picture, video
+from shardflow.codecs import arrays, jpeg, picture, video
 from shardflow.codecs.registry import Codec, guarded, inflate
 from shardflow.errors import BadDataError, UsageError
 from shardflow.sample import COORDINATES, RASTERS, Field, Kind, Size, Span
@@ -46,7 +46,9 @@ class Blob(NamedTuple):
         return [self.member.span]
 
     def load(self, requests: Sequence[Pending], read: Read, allocate: Allocate | None) -> list[Any]:
-        data = bytes(inflate(self.member.checked(read(*self.member.span)), self.compression))
+        data = inflate(self.member.checked(read(*self.member.span)), self.compression)
+        if not (self.compression and self.codec.decode is arrays.decode and len(requests) == 1):
+            data = bytes(data)  # otherwise the array can keep the memory that it was inflated into
         return [self._decode(data, request) for request in requests]
 
     def _decode(self, data: bytes, request: Pending) -> Any:
@@ -61,20 +63,26 @@ class Blob(NamedTuple):
             check_matches("frame count", guarded(len, value), self.frames)
             value = value if indices is None else take_entries(value, indices)
         if field.kind in RASTERS:
-            value = _raster_tensor(guarded(np.asarray, value), field)
+            value = _raster_tensor(guarded(np.asarray, value), field, request.as_stored)
             check_matches("size", tuple(value.shape[-2:]), self.size)
         elif field.kind in COORDINATES:
             value = guarded(torch.as_tensor, value)
         return value
 
 
-def _raster_tensor(array: np.ndarray, field: Field) -> torch.Tensor:
+def _raster_tensor(array: np.ndarray, field: Field, as_stored: bool) -> torch.Tensor:
     """Channels first, in a type that torch can compute with."""
     entry = array.shape[field.axis == "time" :]
     if len(entry) == 2:
         array = array[..., None, :, :]
     elif array_size(entry) != entry[-2:]:
         array = np.moveaxis(array, -1, -3)
+    return _tensor(array, as_stored)
+
+
+def _tensor(array: np.ndarray, as_stored: bool) -> torch.Tensor:
+    if as_stored and array.dtype.isnative:
+        return torch.from_numpy(array)
     return torch.from_numpy(np.ascontiguousarray(array, _computable(array.dtype)))
 
 
@@ -105,6 +113,8 @@ class Frames(ABC):
     def load(self, requests: Sequence[Pending], read: Read, allocate: Allocate | None) -> list[Any]:
         field = requests[0].field
         warps = [request.warp or Warp.resize(self.size, self.size) for request in requests]
+        if all(request.as_stored for request in requests):
+            return [_tensor(next(self._decode([0], read, field.kind, warps))[1], True)] * len(requests)
         uses: dict[int, list[tuple[int, int]]] = {}
         for number, request in enumerate(requests):
             for position, index in enumerate(self._indices(request)):
@@ -144,8 +154,10 @@ class Frames(ABC):
 class Pictures(Frames):
     """One member per frame, all of one size."""
 
-    def __init__(self, members: Sequence[Member] | np.ndarray, size: Size, compression: str | None) -> None:
-        self._members, self._compression = members, compression
+    def __init__(
+        self, members: Sequence[Member] | np.ndarray, size: Size, compression: str | None, rgb: bool = False
+    ) -> None:
+        self._members, self._compression, self._rgb = members, compression, rgb
         self.frames, self.size = len(members), size
 
     def _member(self, index: int) -> Member:
@@ -166,7 +178,7 @@ class Pictures(Frames):
             if kind == Kind.PICTURE:
                 pixels, reduced = picture.decode_rgb(data, reduction=reduction, rows=rows)
             else:
-                pixels, reduced = np.atleast_3d(picture.decode_values(data)), 1
+                pixels, reduced = np.atleast_3d(picture.decode_values(data, rgb=self._rgb)), 1
             yield index, pixels.transpose(2, 0, 1), reduced
 
 

@@ -141,12 +141,14 @@ class Warp(NamedTuple):
     def _nearest(self, values: np.ndarray) -> np.ndarray:
         top, left, height, width = self.box
         values = values[..., top : top + height, left : left + width]
+        interleaved = int(values.ndim == 3 and values.strides[0] < values.strides[2])
+        values = np.moveaxis(values, 0, -1) if interleaved else values  # or `take` would copy it into planes
         # Picking columns is the slow half, so do it while there are fewer rows.
         for axis in (-1, -2) if self.size[0] > height else (-2, -1):
-            old, new = values.shape[axis], self.size[axis]
+            old, new = values.shape[axis - interleaved], self.size[axis]
             if old != new:
-                values = values.take((2 * np.arange(new) + 1) * old // (2 * new), axis)
-        return values
+                values = values.take((2 * np.arange(new) + 1) * old // (2 * new), axis - interleaved)
+        return np.moveaxis(values, -1, 0) if interleaved else values
 
     def _place(self, content: np.ndarray, out: np.ndarray, fill: Fill) -> None:
         if self.flip:
