@@ -54,28 +54,27 @@ def _ours(name: str, folder: Path, cores: int) -> Iterable[Any]:
     return sf.Loader(sf.Pipeline(sf.Mix([windows], epoch_size=_WINDOWS), shuffle=True))
 
 
-def _pyav(path: Path, grey: bool) -> Iterator[np.ndarray]:
+def _pyav(path: Path) -> Iterator[np.ndarray]:
     import av
     from av.video.reformatter import VideoReformatter
 
     reformatter = VideoReformatter()
     with av.open(path) as container:
-        container.streams.video[0].thread_count = 1
+        container.streams.video[0].codec_context.thread_count = 1
         for frame in container.decode(video=0):
-            yield reformatter.reformat(frame, format="gray" if grey else "rgb24", threads=1).to_ndarray()
+            yield reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
 
 
-def _torchcodec(path: Path, grey: bool) -> Iterator[np.ndarray]:
+def _torchcodec(path: Path) -> Iterator[np.ndarray]:
     from torchcodec.decoders import VideoDecoder
 
     decoder = VideoDecoder(path, dimension_order="NHWC", seek_mode="approximate", num_ffmpeg_threads=1)
     for number in range(FRAMES):  # a frame at a time stays in the cache, and is faster than one batch
-        frame = decoder[number].numpy()
-        yield frame[..., 0] if grey else frame
+        yield decoder[number].numpy()
 
 
 class _Bundles(torch.utils.data.Dataset):
-    def __init__(self, folder: Path, decode: Callable[[Path, bool], Iterator[np.ndarray]]) -> None:
+    def __init__(self, folder: Path, decode: Callable[[Path], Iterator[np.ndarray]]) -> None:
         self.bundles, self.decode = sorted(folder.glob("source/vace/window_*")), decode
 
     def __len__(self) -> int:
@@ -84,12 +83,12 @@ class _Bundles(torch.utils.data.Dataset):
     def __getitem__(self, index: int) -> dict[str, Any]:
         bundle = self.bundles[index % len(self.bundles)]
         masks = (
-            (frame > 127).view(np.uint8) * np.uint8(255)
-            for frame in self.decode(bundle / "fg_mask.mp4", True)
+            (frame[..., 0].copy() > 127).view(np.uint8) * np.uint8(255)
+            for frame in self.decode(bundle / "fg_mask.mp4")
         )
         return {
-            "video": [Image.fromarray(frame) for frame in self.decode(bundle / "target.mp4", False)],
-            "vace_video": [Image.fromarray(frame) for frame in self.decode(bundle / "control.mp4", False)],
+            "video": [Image.fromarray(frame) for frame in self.decode(bundle / "target.mp4")],
+            "vace_video": [Image.fromarray(frame) for frame in self.decode(bundle / "control.mp4")],
             "vace_video_mask": [Image.merge("RGB", [Image.fromarray(frame)] * 3) for frame in masks],
             "vace_reference_image": [_letterboxed(Image.open(bundle / "ref_plate.jpg").convert("RGB"))],
             "prompt": (bundle / "caption.txt").read_text(),

@@ -73,20 +73,19 @@ def with_colours(members: Members) -> Members:
     return [_png(Image.open(_file(each))) if _has_palette(each) else each for each in members]
 
 
-def as_levels(members: Members) -> Members:
-    """A mask whose foreground is above 127.
+def as_mask(members: Members, *, binary: bool) -> Members:
+    """A mask whose foreground is above 127. A `binary` one is arrays of 0 and 255, which decode fastest.
 
-    One of 8-bit levels is that already. In one of ids, 0 and 1, or booleans, it is whatever is not 0.
+    In a mask of ids, of 0 and 1, or of booleans, the foreground is whatever is not 0.
     """
     indexed = isinstance(members, list) and _has_palette(members[0])
-    brightest = 0.0
-    for frame in _values(members):
-        brightest = max(brightest, frame.max())
-        if brightest > _HALF and (frame.dtype == np.uint8 or frame.dtype.kind == "f") and not indexed:
-            return members
-    if not brightest:
+    levels = not indexed and any(
+        (frame.dtype == np.uint8 or frame.dtype.kind == "f") and frame.max() > _HALF
+        for frame in _values(members)
+    )
+    if levels and not binary:
         return members
-    masks = (frame > (0.5 if frame.dtype.kind == "f" else 0) for frame in _values(members))
+    masks = (frame > (_HALF if levels else 0.5) for frame in _values(members))
     return [compressed(mask.any(axis=0) * np.uint8(255)) for mask in masks]
 
 

@@ -47,7 +47,9 @@ def to_rgb(
     source = frame.width, frame.height, frame.format.name
     reformatter = _reformatters.get(source, width, height, frame.colorspace, frame.color_range, packed)
     scaled, direct = source[:2] != (width, height), _has_exact_planar_route(*source)
-    if packed and direct and not scaled and not frame.format.is_rgb:
+    if frame.format.name == "gray" and not scaled:  # FFmpeg would only repeat each level, and slowly
+        pixels = np.repeat(plane_rows(frame.planes[0], width)[None], 3, axis=0)
+    elif packed and direct and not scaled and not frame.format.is_rgb:
         words = reformatter.reformat(frame, format="rgb0", threads=1).planes[0]
         pixels = plane_rows(words, 4 * width).reshape(height, width, 4).transpose(2, 0, 1)[:3]
     elif scaled or direct:

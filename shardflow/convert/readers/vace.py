@@ -67,17 +67,18 @@ def read(source: Path, options: Options) -> Iterator[Deferred]:
             continue
         kinds = {name: _KINDS.get(name, _CONTROL_KIND) for name in window.sources}
         files = list(dict.fromkeys(path for each in window.sources.values() for path in each.files))
-        build = partial(_build, window.key, window.sources, kinds)
+        build = partial(_build, window.key, window.sources, kinds, getattr(options, "optimize", False))
         yield Deferred(window.key, build, files, kinds, metadata=window.metadata | timing)
 
 
-def _build(key: str, sources: dict[str, Source], kinds: dict[str, str]) -> Sample:
+def _build(key: str, sources: dict[str, Source], kinds: dict[str, str], optimize: bool) -> Sample:
     opened = {name: streams.open_stream(each) for name, each in sources.items() if name != "reference"}
     streams.check_aligned(opened)
-    fields: dict[str, Any] = {}
-    for name, stream in opened.items():
-        prepare = streams.as_levels if name == "mask" else streams.with_colours
-        fields[name] = stream.members if name == "video" else prepare(stream.members)
+    fields: dict[str, Any] = {name: stream.members for name, stream in opened.items()}
+    for name in fields.keys() - _KINDS.keys():
+        fields[name] = streams.with_colours(fields[name])
+    if "mask" in fields:
+        fields["mask"] = streams.as_mask(fields["mask"], binary=optimize)
     if "reference" in sources:
         fields["reference"] = streams.open_stream(sources["reference"], still=True).members[0]  # type: ignore[index]
     return Sample(key, fields, {}, kinds)
@@ -150,6 +151,9 @@ class _Bundles(_Listing):
     defaults = _FILES
 
     def entries(self) -> Iterator[tuple[str, Path]]:
+        for place in (place for places in self.places.values() for place in places):
+            if not (parts := Path(clean_path(place.partition(":")[0])).parts) or {"/", ".."} & {*parts}:
+                raise UsageError(f"{place!r} is not a path within the bundle; give one such as rgb/left.mp4.")
         pattern, seen = self.options.settings.get("bundles", "window_*"), set()
         for folder in walk(self.source, streams.EXTENSIONS, self.options):
             names = (self.source.name, *folder.parts)
@@ -181,7 +185,7 @@ class _Bundles(_Listing):
         return metadata if caption is None else metadata | {"prompt": str(caption)}
 
     def find(self, entry: Path, place: str) -> dict[str, Source]:
-        pattern, _, array = place.partition(":")
+        pattern, _, array = clean_path(place).rstrip("/").partition(":")
         found: dict[str, Source] = {}
         for path in sorted({*_glob(entry, pattern), *_glob(entry, f"{pattern}.*")}):
             if path.is_dir() or path.suffix[1:].lower() in streams.EXTENSIONS:
@@ -240,7 +244,7 @@ def _paths(cell: Any) -> list[str]:
 
 
 def _glob(folder: Path, pattern: str) -> list[Path]:
-    return sorted(path for path in folder.glob(clean_path(pattern).strip("/")) if path.name[0] != ".")
+    return sorted(path for path in folder.glob(clean_path(pattern)) if path.name[0] != ".")
 
 
 def _frames(path: Path) -> list[Path]:
