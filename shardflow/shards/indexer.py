@@ -1,18 +1,20 @@
 """Indexes many tars, keeping the index files that are still right."""
 
+import json
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from shardflow.convert.tasks import run_tasks
 from shardflow.errors import BadDataError, MissingFileError, UsageError
 from shardflow.shards import index_file
 from shardflow.shards.index_file import Receipt
 from shardflow.shards.manifest import Manifest, index_path
-from shardflow.shards.scan import scan
+from shardflow.shards.scan import scan, schema_of
 from shardflow.shards.writer import gather
 from shardflow.storage import Storage, join, redact
+from shardflow.tasks import run_tasks
 
 _MAX_TASK_TARS = 32  # so that tiny tars do not each pay for a message to a worker
 
@@ -20,6 +22,7 @@ _MAX_TASK_TARS = 32  # so that tiny tars do not each pay for a message to a work
 class Done(NamedTuple):
     scanned: int
     kept: int
+    infos: dict[str, str]  # by path, as JSON: what a converted tar says of its dataset
 
 
 @dataclass(frozen=True)
@@ -40,24 +43,36 @@ class Indexer:
         ray: str | None = None,
     ) -> Manifest:
         """Write index files and planning tables. Returns the manifest, for the caller to write."""
+        infos: dict[str, str] = {}
+
+        def collect(done: Done) -> None:
+            infos.update((path, sys.intern(info)) for path, info in done.infos.items())
+            on_done(done)
+
         wanted = [(path, known_ids.get(path)) for path in paths]
         step = min(len(paths) // 256 + 1, _MAX_TASK_TARS)
         tasks = (wanted[at : at + step] for at in range(0, len(wanted), step))
-        run_tasks(self._update, tasks, on_done, workers=workers, ray=ray)
-        info: dict[str, Any] = {}
-        manifest = gather(self.storage, self.out, self._receipts(paths, info), Manifest([], []))
-        return replace(manifest, info=info)
+        run_tasks(self._update, tasks, collect, workers=workers, ray=ray)
+        start = Manifest([], [], info=self._common_info(paths, infos))
+        return gather(self.storage, self.out, self._receipts(paths), start)
 
     def _update(self, task: Sequence[tuple[str, str | None]]) -> Done:
-        scanned = 0
+        scanned, infos = 0, {}
         for path, known_id in task:
             url, index_url = join(self.root, path), join(self.out, index_path(path))
             stamp, old = self.storage.stamp(url), self._intact(index_url)
-            if old and old.notes.get("stamp") == stamp and known_id in (None, old.shard.id):
-                continue
-            shard, data = scan(self.storage, self.root, path, {"stamp": stamp})
-            if old and "stamp" not in old.notes:  # a conversion wrote it
+            if schema := schema_of(self.storage, url):
+                infos[path] = json.dumps(schema.info)
+            # A dataset's own index has no stamps, so that it is the same wherever and whenever it is made.
+            own = schema is not None and self.out == self.root
+            if old and "stamp" not in old.notes:
                 known_id = known_id or old.shard.id
+                current = own and old.shard.size == self.storage.size(url)
+            else:
+                current = old is not None and old.notes["stamp"] == stamp
+            if old and current and old.shard.path == path and known_id in (None, old.shard.id):
+                continue
+            shard, data = scan(self.storage, self.root, path, {} if own else {"stamp": stamp})
             if known_id not in (None, shard.id):  # new checksums would make the damage look right
                 raise BadDataError(
                     f"{redact(url)} is not as it was converted; restore it, or, to accept it as it is, "
@@ -65,7 +80,7 @@ class Indexer:
                 )
             self.storage.write(index_url, data)
             scanned += 1
-        return Done(scanned, len(task) - scanned)
+        return Done(scanned, len(task) - scanned, infos)
 
     def _intact(self, index_url: str) -> Receipt | None:
         try:
@@ -73,23 +88,30 @@ class Indexer:
         except (MissingFileError, BadDataError):
             return None
 
-    def _receipts(self, paths: Sequence[str], info: dict[str, Any]) -> Iterator[Receipt]:
-        """Checks that the shards can be one dataset, and collects what they say of it in `info`."""
+    def _common_info(self, paths: Sequence[str], infos: Mapping[str, str]) -> dict[str, Any]:
+        """Appending adds to the info, so the last tar's is the dataset's."""
+        common: dict[str, Any] = {}
+        for text, path in {infos.get(path): path for path in paths}.items() if infos else ():
+            if text is None:
+                raise self._misfit(path, "was not written by shardflow, as other tars here were")
+            own = json.loads(text)
+            fewer, more = sorted([common.get("classes", []), own.get("classes", [])], key=len)
+            if more[: len(fewer)] != fewer:
+                raise self._misfit(path, "numbers its classes differently from the tars before it")
+            common |= own | ({"classes": more} if more else {})
+        return common
+
+    def _receipts(self, paths: Sequence[str]) -> Iterator[Receipt]:
         kinds: dict[str, str] = {}
-        foreign: set[bool] = set()
         for path in paths:
             receipt = index_file.parse_receipt(self.storage.read(join(self.out, index_path(path))))
-            own = receipt.notes["info"]
-            foreign.add(receipt.fields is None)
-            fewer, more = sorted([info.get("classes", []), own.get("classes", [])], key=len)
-            same_kinds = all(kinds.setdefault(*field) == field[1] for field in (receipt.fields or {}).items())
-            if len(foreign) > 1 or not same_kinds or more[: len(fewer)] != fewer:
-                raise UsageError(
-                    f"{redact(join(self.root, path))} has other fields or classes than the tars before it, "
-                    "or another program wrote it; open them apart, and Mix them."
-                )
-            info |= own | ({"classes": more} if more else {})
+            for name, kind in (receipt.fields or {}).items():
+                if kinds.setdefault(name, kind) != kind:
+                    raise self._misfit(path, f"has {name!r} as {kind}, and earlier tars as {kinds[name]}")
             yield receipt
+
+    def _misfit(self, path: str, reason: str) -> UsageError:
+        return UsageError(f"{redact(join(self.root, path))} {reason}; open them apart, and Mix them.")
 
 
 def read_index(data: bytes) -> tuple[Receipt, list[bytes]]:

@@ -20,7 +20,7 @@ from shardflow.shards.tar_set import (
     list_tars,
     paths_below,
     read_manifest,
-    refuse_unfinished,
+    refuse_uncommitted,
 )
 from shardflow.storage import Storage, cache_home, is_local, join, normalize, parent, redact
 from shardflow.storage.local import explained
@@ -35,9 +35,25 @@ _PARALLEL_TARS = 1000
 
 
 def open_dataset(
-    storage: Storage, url: Locations, index: Location | None = None, *, may_scan: bool = True
+    storage: Storage, url: Locations, index: Location | None = None, *, as_indexed: bool = False
 ) -> Dataset:
-    """`url` is a folder, a brace pattern, a glob or a list. Local tars without an index get one."""
+    """`url` is a folder, a brace pattern, a glob or a list. Local tars without an index get one.
+
+    With `as_indexed`, nothing is indexed and changes are left for the caller to find.
+    """
+    dataset = _find(storage, url, index, as_indexed)
+    # Other programs append to their tars, and no checksum would show that samples are being missed.
+    if not as_indexed and dataset.manifest.fields is None and is_local(dataset.root):
+        for number, shard in enumerate(dataset.shards):
+            if storage.size(dataset.url(number)) != shard.size:
+                raise BadDataError(
+                    f"{dataset.url(number)} has changed since it was indexed; "
+                    "restore it, or run `shardflow index` again."
+                )
+    return dataset
+
+
+def _find(storage: Storage, url: Locations, index: Location | None, as_indexed: bool) -> Dataset:
     index_root = None if index is None else normalize(index)
     manifest = None if index_root is None else read_manifest(storage, index_root)
     if index_root and not manifest:
@@ -45,14 +61,17 @@ def open_dataset(
             f"there is no finished index in {redact(index_root)}; make one with `shardflow index --out`."
         )
     names = storage.expand(url)
-    if len(names) == 1 and is_folder(names[0]) and (manifest := manifest or read_manifest(storage, names[0])):
-        return _unchanged(Dataset(storage, manifest, names[0], index_root))
+    whole_folder = len(names) == 1 and is_folder(names[0])
+    if whole_folder and (manifest := manifest or read_manifest(storage, names[0])):
+        first = manifest.shards[0].path  # of an index kept elsewhere, it may start from a folder further up
+        if not index_root or "/" not in first or storage.exists(join(names[0], first)):
+            return Dataset(storage, manifest, names[0], index_root)
     tars = list_tars(storage, names)
     root = common_folder(tars)
     paths = paths_below(root, tars)
     if manifest := manifest or read_manifest(storage, root):
         if (dataset := _subset(storage, manifest, root, tars, index_root)) is not None:
-            return _unchanged(dataset)
+            return dataset
         if index_root:
             listed = {shard.path for shard in manifest.shards}
             absent = next(tar for tar, path in zip(tars, paths, strict=True) if path not in listed)
@@ -60,15 +79,14 @@ def open_dataset(
                 f"the index in {redact(index_root)} does not cover {redact(absent)}; "
                 "run `shardflow index --out` on all the tars."
             )
-    for folder in dict.fromkeys(map(parent, tars)):
-        refuse_unfinished(storage, folder)
+    refuse_uncommitted(storage, tars)
     if not is_local(root):
         storage.size(tars[0])  # a wrong URL is the likelier mistake
         raise UsageError(
             f"the tars in {redact(root)} have no index; make one with `shardflow index DATASET --out URL` "
             "and pass it as index=, or read them front to back with Stream."
         )
-    return _from_cache(storage, root, paths, may_scan)
+    return _from_cache(storage, root, paths, as_indexed)
 
 
 def _subset(
@@ -83,24 +101,12 @@ def _subset(
     return Dataset(storage, manifest, root, index_root, [shard.path in paths for shard in manifest.shards])
 
 
-def _unchanged(dataset: Dataset) -> Dataset:
-    """Other programs append to their tars, and no checksum would show that samples are being missed."""
-    if dataset.manifest.fields is None and is_local(dataset.root):
-        for number, shard in enumerate(dataset.shards):
-            if dataset.storage.size(dataset.url(number)) != shard.size:
-                raise BadDataError(
-                    f"{dataset.url(number)} has changed since it was indexed; "
-                    "restore it, or run `shardflow index` again."
-                )
-    return dataset
-
-
-def _from_cache(storage: Storage, root: str, paths: list[str], may_scan: bool) -> Dataset:
+def _from_cache(storage: Storage, root: str, paths: list[str], as_indexed: bool) -> Dataset:
     """The tars of a folder share their index files, and each choice of them has a manifest of its own."""
     home = str(cache_home() / "tars" / _digest([FORMAT_VERSION, os.path.realpath(root)]))
     choice = join(home, _digest([(path, storage.stamp(join(root, path))) for path in paths]))
     if (manifest := read_manifest(storage, choice)) is None:
-        if not may_scan:
+        if as_indexed:
             raise UsageError(f"the tars in {root} have no index, or have changed; run `shardflow index`.")
         with explained("write", home):
             os.makedirs(home, exist_ok=True)

@@ -1,23 +1,22 @@
 """Indexes one tar, whoever wrote it, in one pass over its bytes."""
 
-from collections.abc import Mapping
 from typing import Any, BinaryIO
 
 from shardflow.errors import UsageError
-from shardflow.shards.grouping import blaming, describes_sample, group, metadata_of, take_schema
+from shardflow.shards.grouping import Schema, blaming, describes_sample, group, metadata_of, take_schema
 from shardflow.shards.index_file import IndexBuilder
 from shardflow.shards.layout import Layout
 from shardflow.shards.manifest import Shard
 from shardflow.shards.record import Probed, Record, probe
-from shardflow.shards.tar_reader import Entry, entries, is_compressed
+from shardflow.shards.tar_reader import Entry, entries, is_compressed, read_member
 from shardflow.shards.writer import frame_rate
 from shardflow.storage import Storage, join, redact
 
 MAX_COLUMNS = 256  # from a foreign shard's JSON, whose names may differ in every sample
 
 
-def scan(storage: Storage, root: str, path: str, notes: Mapping[str, Any]) -> tuple[Shard, bytes]:
-    """The manifest entry and index file of a tar. For one that shardflow wrote, the entry is as it was."""
+def scan(storage: Storage, root: str, path: str, notes: dict[str, Any]) -> tuple[Shard, bytes]:
+    """The manifest entry and index file of a tar. For one that shardflow wrote, both are as they were."""
     url = join(root, path)
     with storage.open(url) as file, blaming(redact(url)):
         if is_compressed(file):
@@ -38,8 +37,15 @@ def scan(storage: Storage, root: str, path: str, notes: Mapping[str, Any]) -> tu
         placed = sorted((each[:2] for each in found.values()), key=lambda each: each[0])
         record = Record.of(key, placed, frame_rate(metadata))
         index.add(record, layout, metadata if schema else within_limit(metadata, columns))
-    notes = {**notes, "info": schema.info if schema else {}}
     return index.finish(path, size, schema.fields if schema else None, notes)
+
+
+def schema_of(storage: Storage, url: str) -> Schema | None:
+    """None unless shardflow wrote the tar. Only its start is read."""
+    with storage.open(url) as file, blaming(redact(url)):
+        if is_compressed(file):
+            return None
+        return take_schema(entries(file, with_data=False), lambda entry: data_of(file, entry))[0]
 
 
 def data_of(file: BinaryIO, entry: Entry) -> Any:
@@ -47,7 +53,7 @@ def data_of(file: BinaryIO, entry: Entry) -> Any:
         return entry.data
     position = file.tell()
     file.seek(entry.offset)
-    data = file.read(entry.size)
+    data = read_member(file, entry.size, entry.offset)
     file.seek(position)
     return data
 

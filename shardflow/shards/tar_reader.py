@@ -71,7 +71,7 @@ def entries(file: Any, *, with_data: bool = True) -> Iterator[Entry]:
             raise BadDataError(f"{name!r} is stored as a sparse file; pack it again without --sparse")
         size = 0 if kind in _WITHOUT_DATA else _number(extended[b"size"], 10) if b"size" in extended else size
         if with_data:
-            data = _read(file, size, position) if size <= _IN_MEMORY_BYTES else _mapped(file, size, position)
+            data = read_member(file, size, position)
             _read(file, -size % BLOCK, position + size)
         else:
             data = None
@@ -155,8 +155,10 @@ def _on_disk(file: Any) -> bool:
     return isinstance(getattr(file, "raw", None), io.FileIO) and file.seekable()
 
 
-def _mapped(file: Any, size: int, position: int) -> memoryview:
-    """A large member stays on disk: where it is, or else in a temporary file."""
+def read_member(file: Any, size: int, position: int) -> Any:
+    """From a file that is at `position`. A large member stays on disk: in place, or in a temporary file."""
+    if size <= _IN_MEMORY_BYTES:
+        return _read(file, size, position)
     if _on_disk(file):
         whole = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
         file.seek(min(position + size - 1, len(whole)))

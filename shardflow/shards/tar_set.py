@@ -15,6 +15,7 @@ Location = str | os.PathLike[str]
 Locations = Location | Sequence[Location]
 
 _TAR_NAME = re.compile(r"(?i)\.(tar(\.(gz|bz2|xz|zst))?|tgz)$")
+_CONVERTED_NAME = re.compile(r"/shard-\d{6,}\.tar")
 
 
 def is_folder(url: str) -> bool:
@@ -34,6 +35,15 @@ def refuse_unfinished(storage: Storage, folder: str) -> None:
         raise UsageError(
             f"the conversion into {redact(folder)} is unfinished; run its command again to finish it."
         )
+
+
+def refuse_uncommitted(storage: Storage, tars: Sequence[str]) -> None:
+    """Tars that an unfinished conversion has written so far would pass for all of its samples."""
+    for folder in dict.fromkeys(parent(url) for url in tars if _CONVERTED_NAME.search(url)):
+        manifest = read_manifest(storage, folder)
+        committed = {join(folder, shard.path) for shard in manifest.shards} if manifest else set()
+        if any(parent(url) == folder and url not in committed for url in tars):
+            refuse_unfinished(storage, folder)
 
 
 def list_tars(storage: Storage, url: Locations) -> list[str]:

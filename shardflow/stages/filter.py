@@ -1,6 +1,7 @@
 import difflib
 import inspect
 import pickle
+import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from shardflow.errors import UsageError
 from shardflow.sample import NOTES, Item
 from shardflow.shards.columns import to_table
 from shardflow.stages.stage import Edit, Rows, require
+
+_NO_SUCH_FIELD = re.compile(r"No match for FieldRef\.Name\((.*?)\) in ")
 
 
 @dataclass
@@ -34,6 +37,10 @@ class Filter(Edit):
         require(
             isinstance(self.condition, pc.Expression) or callable(self.condition),
             f"Filter got {self.condition!r}; give a pyarrow expression or a function of index columns.",
+        )
+        require(
+            isinstance(self.condition, pc.Expression) or self._parameters(),
+            "Filter's function names no column; give it parameters, as in `lambda width: width > 100`.",
         )
 
     def columns(self, available: Sequence[str]) -> Sequence[str]:
@@ -55,7 +62,26 @@ class Filter(Edit):
         return pickle.dumps(self.condition).hex() if isinstance(self.condition, pc.Expression) else None
 
     def expand(self, item: Item) -> Iterable[Item]:
-        return (item,) if self._passes(to_table([item[NOTES]["row"]()]), 1)[0] else ()
+        require(
+            "row" in item.get(NOTES, ()), "Filter needs the columns that Decode finds; put Decode() first."
+        )
+        return (item,) if self._passes(self.completed(to_table([item[NOTES]["row"]])), 1)[0] else ()
+
+    def completed(self, table: pa.Table) -> pa.Table:
+        """A few samples' rows, with nulls for the columns that only other samples may have."""
+        if not isinstance(self.condition, pc.Expression):
+            for name in set(self._parameters()).difference(table.column_names):
+                table = table.append_column(name, pa.nulls(len(table), pa.float64()))
+            return table
+        while True:  # an expression does not list its fields
+            try:
+                table.slice(0, 0).filter(self.condition)
+                return table
+            except pa.ArrowException as error:
+                missing = _NO_SUCH_FIELD.match(str(error))
+                if not missing or missing[1] in table.column_names:
+                    return table
+                table = table.append_column(missing[1], pa.nulls(len(table)))
 
     def apply(self, item: Item, rng: Random) -> Item:
         return item
