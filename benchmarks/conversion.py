@@ -3,12 +3,11 @@
     python -m benchmarks.conversion CORPUS             # CORPUS holds some MP4 footage and JPEG photos
     python -m benchmarks.conversion CORPUS --scaling   # 100,000 against 1,000,000 files
 
-shardflow is timed as a whole command, from starting Python until its files are flushed to disk. The peers
-run with their imports already loaded and do not flush; the time that their imports take is shown apart.
+shardflow is timed as a whole command, from starting Python until its files are flushed to disk. A peer is
+timed twice over: its work alone, with imports loaded and nothing flushed, and with those two added.
 """
 
 import argparse
-import io
 import multiprocessing
 import os
 import shutil
@@ -20,55 +19,34 @@ import time
 from itertools import cycle, islice
 from pathlib import Path
 
-import av
 import psutil
-from PIL import Image
 
-from shardflow.codecs import video
+from benchmarks.footage import footage, frames_of, jpeg, photos, videos, write, write_h264
 
 CORES = len(os.sched_getaffinity(0))
 CLASSES = 10
 CLIP_FRAMES = 64
 
 
-def jpeg(image, size):
-    file = io.BytesIO()
-    image.convert("RGB").resize(size).save(file, "JPEG", quality=90)
-    return file.getvalue()
-
-
-def largest(corpus, suffix, count):
-    files = sorted(corpus.rglob(f"*{suffix}"), key=lambda path: -path.stat().st_size)[:count]
-    return files or sys.exit(f"{corpus} holds no {suffix} files.")
-
-
-def footage(path, width, height, count):
-    with av.open(path) as container:
-        frames = islice(container.decode(video=0), count)
-        return [frame.to_ndarray(width=width, height=height, format="rgb24") for frame in frames]
-
-
-def write(path, data):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(data)
-
-
 def make_images(corpus, folder, scale):
-    photos = [jpeg(Image.open(path), (500, 375)) for path in largest(corpus, ".jpg", 40)]
-    for number, data in enumerate(islice(cycle(photos), round(20_000 * scale))):
+    files = cycle(map(jpeg, photos(corpus, (375, 500))))
+    for number, data in enumerate(islice(files, round(20_000 * scale))):
         write(folder / f"class{number % CLASSES}/{number}.jpg", data)
 
 
 def make_frames(corpus, folder, scale):
-    clip = footage(largest(corpus, ".mp4", 1)[0], 1280, 720, CLIP_FRAMES)
-    frames = [jpeg(Image.fromarray(frame), (1280, 720)) for frame in clip]
+    frames = list(map(jpeg, footage(corpus, (720, 1280), CLIP_FRAMES)))
     for number in range(round(150 * scale)):
         for position, data in enumerate(frames):
             write(folder / f"class{number % CLASSES}/{number}/{position:05d}.jpg", data)
 
 
 def make_videos(corpus, folder, scale):
-    clips = [video.encode(footage(path, 640, 360, 150), fps=30) for path in largest(corpus, ".mp4", 2)]
+    clips = []
+    for path in videos(corpus):
+        write_h264(clip := folder / "clip.mp4", islice(frames_of(path, (360, 640)), 150))
+        clips.append(clip.read_bytes())
+        clip.unlink()
     for number, data in enumerate(islice(cycle(clips), round(1_000 * scale))):
         write(folder / f"class{number % CLASSES}/{number}.mp4", data)
 
@@ -120,10 +98,11 @@ PEERS = [
     ("webdataset + energon", run_energon, "webdataset, megatron.energon.cli.main"),
     ("litdata", run_litdata, "litdata"),
 ]
+# How to make the source, the peers, and the wanted ratio of their time to shardflow's.
 WORKLOADS = {
-    "images": (make_images, PEERS),
-    "frames": (make_frames, PEERS),
-    "videos": (make_videos, PEERS[:1]),
+    "images": (make_images, PEERS, 2),
+    "frames": (make_frames, PEERS, 2),
+    "videos": (make_videos, PEERS[:1], 1),
 }
 
 
@@ -133,7 +112,7 @@ def quietly(function, *arguments):
 
 
 def timed(function, format, source, dest):
-    """Wall and CPU seconds, in a process of its own."""
+    """Seconds until it returns, until its files are on disk, and of CPU, in a process of its own."""
     os.sync()
     before, start = os.times(), time.perf_counter()
     process = multiprocessing.get_context("fork").Process(
@@ -142,10 +121,12 @@ def timed(function, format, source, dest):
     process.start()
     process.join()
     wall, after = time.perf_counter() - start, os.times()
+    os.sync()
+    flushed = time.perf_counter() - start
     if process.exitcode or folder_bytes(dest) < folder_bytes(source):
         sys.exit(f"{function.__name__} did not convert all of {source}.")
     shutil.rmtree(dest)
-    return wall, sum(after[2:4]) - sum(before[2:4])
+    return wall, flushed, sum(after[2:4]) - sum(before[2:4])
 
 
 def folder_bytes(folder):
@@ -163,35 +144,34 @@ def import_seconds(modules):
 
 def compare(corpus, scratch, formats, scale, repeats):
     os.environ |= {
+        "AWS_EC2_METADATA_DISABLED": "true",
         "LITDATA_DISABLE_VERSION_CHECK": "1",
         "DATA_OPTIMIZER_CACHE_FOLDER": str(scratch / "litdata-chunks"),
         "DATA_OPTIMIZER_DATA_CACHE_FOLDER": str(scratch / "litdata-data"),
     }
     imports = {name: import_seconds(modules) for name, _, modules in PEERS}
     for format in formats:
-        make, peers = WORKLOADS[format]
+        make, peers, target = WORKLOADS[format]
         make(corpus, source := scratch / format, scale)
-        print(
-            f"\n{format}: {len(listed(source)):,} samples, {folder_bytes(source) / 1e6:,.0f} MB, {CORES} cores"
-        )
+        size = f"{len(listed(source)):,} samples, {folder_bytes(source) / 1e6:,.0f} MB"
+        print(f"\n{format}: {size}, {CORES} cores; the target is {target}x")
         runs = {name: (function, []) for name, function, _ in [("shardflow", run_shardflow, ""), *peers]}
         for _ in range(repeats):
             for function, times in runs.values():
                 times.append(timed(function, format, source, scratch / "out"))
-        ours = statistics.median(wall for wall, _ in runs["shardflow"][1])
+        ours = statistics.median(wall for wall, *_ in runs["shardflow"][1])
         for name, (_, times) in runs.items():
-            walls, cpus = zip(*times, strict=True)
-            wall = statistics.median(walls)
-            line = f"  {name:21}{wall:6.2f} s ({min(walls):.2f} to {max(walls):.2f}), CPU {statistics.median(cpus):.2f} s"
+            wall, flushed, cpu = map(statistics.median, zip(*times, strict=True))
+            line = f"  {name:21}{wall:6.2f} s ({min(times)[0]:.2f} to {max(times)[0]:.2f}), CPU {cpu:5.2f} s"
             if name in imports:
-                whole = wall + imports[name]
-                line += f"; {wall / ours:.2f}x shardflow's time, {whole / ours:.2f}x with {imports[name]:.1f} s of imports"
+                whole = flushed + imports[name]
+                line += f": {wall / ours:.2f}x; with imports and flush {whole:.2f} s: {whole / ours:.2f}x"
             print(line, flush=True)
         shutil.rmtree(source)
 
 
 def scaling(corpus, scratch, scale):
-    data = jpeg(Image.open(largest(corpus, ".jpg", 1)[0]), (32, 32))
+    data = jpeg(next(photos(corpus, (32, 32))))
     source, made = scratch / "tiny", 0
     for files in (round(100_000 * scale), round(1_000_000 * scale)):
         for number in range(made, made := files):  # links, to spare the disk's inodes

@@ -1,10 +1,13 @@
 """Small folders of source files, and ways to look at what conversion made of them."""
 
 import io
+import json
 import subprocess
 import sys
+import time
 
 import numpy as np
+import psutil
 from PIL import Image
 
 import shardflow as sf
@@ -43,6 +46,10 @@ def files_of(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def info_of(dataset):
+    return json.loads((dataset / "shardflow.json").read_text())["info"]
+
+
 def items_of(dataset, *, decode=True, **options):
     stages = [sf.Decode()] if decode else []
     return {item["__key__"]: item for item in sf.Pipeline(sf.Shards(str(dataset), **options), *stages)}
@@ -50,3 +57,14 @@ def items_of(dataset, *, decode=True, **options):
 
 def run_convert(*arguments, **options):
     return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def assert_ended(processes):
+    deadline = time.monotonic() + 10
+    for process in processes:
+        try:
+            while process.status() != psutil.STATUS_ZOMBIE:
+                assert time.monotonic() < deadline
+                time.sleep(0.02)
+        except psutil.NoSuchProcess:
+            pass

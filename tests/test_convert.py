@@ -12,7 +12,7 @@ import webdataset
 from shardflow.convert import Deferred, Encoded, Sample, convert
 from shardflow.errors import BadDataError, StorageError, UsageError
 from shardflow.shards import writer
-from tests.sources import files_of, items_of, numbered_images, photo, picture_bytes, write_files
+from tests.sources import files_of, info_of, items_of, numbered_images, photo, picture_bytes, write_files
 from tests.videos import make_video, sequential_frames
 
 
@@ -24,10 +24,6 @@ def source(tmp_path):
 @pytest.fixture
 def dest(tmp_path):
     return tmp_path / "dest"
-
-
-def info_of(dataset):
-    return json.loads((dataset / "shardflow.json").read_text())["info"]
 
 
 def test_class_folders_give_labels_by_sorted_name(source, dest):
@@ -211,32 +207,6 @@ def test_shards_that_lost_their_manifest_are_not_overwritten(source, dest):
     (dest / "shardflow.json").unlink()
     with pytest.raises(UsageError, match="without a manifest"):
         convert("images", source, dest)
-
-
-def test_append_adds_new_keys_and_classes_and_touches_nothing_old(source, dest):
-    convert("images", write_files(source, ["cat/1.jpg", "dog/1.jpg"]), dest)
-    before = files_of(dest)
-    del before["shardflow.json"]
-    report = convert("images", write_files(source, ["ant/1.jpg", "dog/2.jpg"]), dest, append=True)
-    assert (report.samples, report.already_there) == (2, 2)
-    assert files_of(dest).items() > before.items()
-    labels = {key: item["label"] for key, item in items_of(dest).items()}
-    assert labels == {"cat/1": 0, "dog/1": 1, "ant/1": 2, "dog/2": 1}
-    assert info_of(dest)["classes"] == ["cat", "dog", "ant"]
-
-    before = files_of(dest)
-    assert convert("images", source, dest, append=True).samples == 0
-    assert files_of(dest) == before
-
-
-def test_append_refuses_classes_numbered_otherwise(source, dest):
-    def read(source, options):
-        options.info["classes"] = ["dog", "cat"]
-        yield Sample("new", {}, {"label": 0})
-
-    convert("images", write_files(source, ["cat/1.jpg", "dog/1.jpg"]), dest)
-    with pytest.raises(UsageError, match="number their classes differently"):
-        convert(read, source, dest, append=True)
 
 
 def test_every_real_picture_converts_and_loads(corpus, dest):

@@ -1,11 +1,14 @@
 """`shardflow convert` as a user runs it."""
 
+import json
 import os
 import pty
 import subprocess
 import sys
 
-from tests.sources import COMMAND, items_of, numbered_images, run_convert, write_files
+from tests.examples import run_examples
+from tests.sources import COMMAND, items_of, numbered_images, photo, picture_bytes, run_convert, write_files
+from tests.videos import make_video
 
 READER = """
 from functools import partial
@@ -76,3 +79,17 @@ def test_a_script_with_threads_and_no_main_guard_can_convert(tmp_path):
     result = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True)
     assert (result.stdout, result.stderr) == ("4\n", "")
     assert [item["n"] for item in items_of(tmp_path / "out").values()] == [0, 1, 2, 3]
+
+
+def test_the_docs_run(tmp_path):
+    rows = [{"name": "a", "file": "a.jpg", "xyxy": [[20, 40, 60, 80]], "label": 3}]
+    files = {"videos/walk/a.mp4": make_video(8), "more-videos/run/b.mp4": make_video(6)}
+    files |= {
+        "photos/a.jpg": picture_bytes(photo(0, 256, 320)),
+        "photos/boxes.json": json.dumps(rows).encode(),
+    }
+    item = run_examples("docs/converting.md", write_files(tmp_path, files))["item"]
+    assert (item["image"].shape, item["boxes"].tolist()) == ((3, 128, 160), [[10, 20, 30, 40]])
+    names = run_examples("docs/format.md", tmp_path)
+    assert names["sample"]["video.mp4"] == files["videos/walk/a.mp4"]
+    assert names["rows"]["num_frames"].to_pylist() == [8]

@@ -2,6 +2,8 @@
 
 import io
 import json
+from functools import reduce
+from itertools import islice
 
 import av
 import numpy as np
@@ -12,10 +14,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from shardflow.codecs import arrays, video
+from shardflow.codecs import arrays, rle, video
 from shardflow.convert import Encoded, Sample, convert
 from shardflow.convert.optimize.pixels import nearest, scaled_size
-from shardflow.errors import BadDataError
+from shardflow.errors import BadDataError, UsageError
 from tests.sources import files_of, items_of, photo, picture_bytes, write_files
 from tests.videos import make_video, remux, sequential_frames
 
@@ -82,10 +84,28 @@ def test_real_footage_keeps_both_bounds_and_repeats_its_bytes(corpus, tmp_path):
     assert files_of(tmp_path / "first") == files_of(tmp_path / "second")
 
 
-def test_a_video_that_cannot_keep_both_bounds_stays_as_it_is(converted):
+def test_a_video_that_cannot_keep_both_bounds_stays_as_it_is(tmp_path):
     noise = np.random.default_rng(0).integers(0, 256, (96, 96, 1), np.uint8).repeat(3, 2)
     data = video.encode([noise] * 200, fps=25)  # one costly keyframe, and then nothing changes
-    assert converted(*footage(data), optimize=True)[1]["video.mp4"] == data
+    report = convert("videos", write_files(tmp_path / "in", {"a.mp4": data}), tmp_path / "out", optimize=True)
+    assert (members_of(tmp_path / "out")["video.mp4"], report.misfit_videos) == (data, 1)
+
+
+def test_scaled_real_footage_keeps_both_bounds_in_the_quick_pixel_format(corpus, converted):
+    def frames(data, *steps):
+        with av.open(io.BytesIO(data)) as container:
+            return [reduce(lambda f, step: f.reformat(**step), steps, f) for f in container.decode(video=0)]
+
+    with av.open(corpus / "videos/sam2/03_blocks.mp4") as container:
+        real = islice(container.decode(video=0), 40)
+        data = video.encode((f.to_ndarray(width=640, height=360, format="rgb24") for f in real), fps=24)
+    stored = converted(*footage(data), short_side=256)[1]["video.mp4"]
+    assert len(stored) <= 2 * len(data) and frames(stored)[0].format.name == "yuv420p"
+    pair = (
+        frames(data, {"width": 456, "height": 256}, {"format": "rgb24"}),
+        frames(stored, {"format": "rgb24"}),
+    )
+    assert decibels(*([frame.to_ndarray() for frame in each] for each in pair)) >= 38
 
 
 @pytest.mark.parametrize(
@@ -194,6 +214,38 @@ def test_intrinsics_scale_with_their_own_view(converted):
     item, _ = converted(fields, {"K": "intrinsics/view", "depth": "depth/view"}, short_side=20)
     assert item["K.a"].tolist() == [[50, 0, 20], [0, 50, 10], [0, 0, 1]]
     assert item["K.b"].tolist() == [[25, 0, 10], [0, 25, 5], [0, 0, 1]]
+
+
+def test_noise_keeps_its_quality_by_keeping_its_colour_detail(converted):
+    pixels = np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)
+    item, _ = converted({"image": png(pixels)}, {"image": "picture"}, short_side=48)
+    expected = Image.fromarray(pixels).resize((48, 48), Image.Resampling.BILINEAR)
+    assert decibels(item["image"].permute(1, 2, 0), expected) >= 38
+
+
+def test_run_length_masks_scale_as_dense_ones_do(converted):
+    dense = (photo(3, 60, 110)[..., 0] > 130).astype(np.uint8)
+    masks = Encoded("rle", rle.encode([rle.Mask.from_pixels(dense), None]))
+    fields = {"image": png(photo(0, 60, 110)), "dense": png(dense), "masks": masks}
+    item, _ = converted(fields, {"image": "picture", "dense": "id_map", "masks": "masks"}, short_side=20)
+    assert item["dense"].any() and item["masks"][1] is None
+    assert np.array_equal(item["masks"][0].decode(), item["dense"][0])
+
+
+@pytest.mark.parametrize(
+    ("fields", "kinds", "metadata", "message"),
+    [
+        ({}, {}, {"objects": [{"bbox": [1, 2, 3, 4]}]}, "but not its 'bbox'"),
+        ({"keypoints": npy([[1, 2]])}, {}, {}, "but not its 'keypoints'"),
+        ({"range": Encoded("exr", b"...")}, {"range": "depth"}, {}, "depth stored as exr"),
+        ({"where": Encoded("txt", b"1 2 3 4")}, {"where": "boxes"}, {}, "boxes stored as txt"),
+    ],
+)
+def test_what_cannot_be_scaled_is_refused_even_with_skip_bad(tmp_path, fields, kinds, metadata, message):
+    sample = Sample("a", {"image": png(photo())} | fields, metadata, {"image": "picture"} | kinds)
+    with pytest.raises(UsageError, match=message):
+        convert(lambda *_: [sample], tmp_path, tmp_path / "scaled", short_side=8, skip_bad=True)
+    assert convert(lambda *_: [sample], tmp_path, tmp_path / "whole", optimize=True).samples == 1
 
 
 def test_scaling_does_not_hide_a_mask_of_the_wrong_size(converted):

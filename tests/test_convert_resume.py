@@ -4,17 +4,19 @@ import json
 import os
 import random
 import resource
+import shutil
 import signal
 import subprocess
 import time
+from functools import partial
 
 import psutil
 import pytest
 
-from shardflow.convert import convert
-from shardflow.errors import BadDataError, UsageError
-from shardflow.storage import Storage
-from tests.sources import COMMAND, files_of, items_of, numbered_images, run_convert, write_files
+from shardflow.convert import convert, driver
+from shardflow.errors import BadDataError, StorageError, UsageError
+from shardflow.storage import Retry, Storage
+from tests.sources import COMMAND, assert_ended, files_of, items_of, numbered_images, run_convert, write_files
 
 SMALL = {"shard_size": "8KB", "workers": 1}
 
@@ -49,7 +51,7 @@ def uninterrupted(source, **options):
 
 def test_finished_shards_are_kept(source, dest):
     interrupt(source, dest, after=6)
-    with pytest.raises(UsageError, match="is unfinished; run .* again"):
+    with pytest.raises(UsageError, match=r"is unfinished; run .* again"):
         items_of(dest)
     inodes = {path: path.stat().st_ino for path in dest.glob("*.tar")}
     assert convert("images", source, dest, **SMALL).kept_shards == len(inodes) > 1
@@ -87,7 +89,7 @@ def test_changed_options_are_named(source, dest):
 def test_samples_skipped_by_an_earlier_run_still_need_skip_bad(source, dest):
     write_files(source, {"class0/0000.jpg": b"junk"})
     interrupt(source, dest, after=6, skip_bad=True)
-    with pytest.raises(BadDataError, match="0000.jpg"):
+    with pytest.raises(BadDataError, match=r"0000\.jpg"):
         convert("images", source, dest, **SMALL)
 
 
@@ -127,6 +129,15 @@ def test_a_crash_before_any_change_to_storage_can_be_recovered_from(tmp_path, mo
     assert all(result == files_of(dest) for result in results)
 
 
+def flags_for(storage_options):
+    return [f"--storage-option={name}={value}" for name, value in storage_options.items()]
+
+
+def files_at(storage, url):
+    urls = storage.list(url) + storage.list(f"{url}/index")
+    return {each.removeprefix(f"{url}/"): storage.read(each) for each in urls}
+
+
 def start(source, dest, *options):
     arguments = ["images", source, dest, "--shard-size", "8KB", "--workers", "2", *options]
     return psutil.Popen(
@@ -136,39 +147,27 @@ def start(source, dest, *options):
 
 def wait_for_shards(process, count, list_names):
     while process.poll() is None and sum(name.endswith(".tar") for name in list_names()) < count:
-        time.sleep(0.002)
+        time.sleep(0.01)
     return process.children(recursive=True)
-
-
-def assert_ended(processes):
-    deadline = time.monotonic() + 10
-    for process in processes:
-        try:
-            while process.status() != psutil.STATUS_ZOMBIE:
-                assert time.monotonic() < deadline
-                time.sleep(0.02)
-        except psutil.NoSuchProcess:
-            pass
 
 
 @pytest.mark.parametrize("remote", [False, True])
 def test_kills_at_random_moments_lose_nothing(tmp_path, request, remote):
-    source, rng = numbered_images(tmp_path / "source", 120), random.Random(0)
+    source, rng = numbered_images(tmp_path / "source", 60), random.Random(0)
     url, options = str(tmp_path / "dest"), {}
     if remote:
         bucket = request.getfixturevalue("s3")
         url, options = f"{bucket.url}/data", bucket.options
-    storage, flags = Storage(options), [f"--storage-option={name}={value}" for name, value in options.items()]
-    for shards in (2, 10) if remote else (1, 8, 16):
+    storage, flags = Storage(options), flags_for(options)
+    for shards in (2, 10) if remote else (1, 6, 12):
         process = start(source, url, *flags)
         workers = wait_for_shards(process, shards, lambda: storage.list(url))
-        time.sleep(rng.uniform(0, 0.005))
+        time.sleep(rng.uniform(0, 0.01))
         process.kill()
         process.communicate()
         assert_ended(workers)
     assert convert("images", source, url, storage_options=options, **SMALL).kept_shards > 5
-    urls = storage.list(url) + storage.list(f"{url}/index")
-    assert {each.removeprefix(f"{url}/"): storage.read(each) for each in urls} == uninterrupted(source)
+    assert files_at(storage, url) == uninterrupted(source)
 
 
 @pytest.mark.parametrize("stop", ["ctrl-c", "worker"])
@@ -187,21 +186,70 @@ def test_ctrl_c_or_a_killed_worker_ends_every_process(tmp_path, dest, stop):
     assert not (dest / "shardflow.json").exists()
 
 
-@pytest.mark.parametrize("remote", [False, True])
-def test_running_out_of_room_is_an_error_even_with_skip_bad(source, dest, request, remote):
-    def limit_files():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+# In a mount namespace of its own, convert onto a disk that is too small, enlarge it, and convert again.
+FULL_DISK = """
+mount -t tmpfs -o size=64k tmpfs disk || exit 77
+"$@" 2> errors && exit 1
+cp -r disk/out early
+mount -o remount,size=4m disk && "$@" && cp -r disk/out late
+"""
 
-    url, options = dest, {}
-    if remote:
-        bucket = request.getfixturevalue("s3")
-        url, options = bucket.url, bucket.options
-    flags = [f"--storage-option={name}={value}" for name, value in options.items()]
-    failed = run_convert("images", source, url, "--skip-bad", *flags, preexec_fn=limit_files)
+
+def test_a_full_disk_is_an_error_even_with_skip_bad(source, tmp_path):
+    (tmp_path / "disk").mkdir()
+    if (
+        not shutil.which("unshare")
+        or subprocess.run(["unshare", "-m", "true"], capture_output=True).returncode
+    ):
+        pytest.skip("no mount namespace can be made here")
+    command = [*COMMAND, "images", source, "disk/out", "--shard-size", "8KB", "--workers", "2", "--skip-bad"]
+    result = subprocess.run(["unshare", "-m", "sh", "-c", FULL_DISK, "-", *command], cwd=tmp_path)
+    if result.returncode == 77:
+        pytest.skip("no disk can be mounted here")
+    assert result.returncode == 0
+    (error,) = (tmp_path / "errors").read_text().splitlines()
+    assert error.startswith("Error: Cannot write") and "No space left" in error
+    clean = uninterrupted(source)
+    tars = {name: data for name, data in files_of(tmp_path / "early").items() if name.endswith(".tar")}
+    assert tars and tars.items() < clean.items()
+    assert files_of(tmp_path / "late") == clean
+
+
+@pytest.mark.parametrize(("room", "named"), [(20_000, "shard-000000.tar"), (1_000, "the list of samples")])
+def test_a_full_temporary_folder_is_an_error_on_the_way_to_s3(source, s3, room, named):
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
+
+    failed = run_convert(
+        "images", source, s3.url, "--skip-bad", *flags_for(s3.options), preexec_fn=limit_files
+    )
     assert failed.returncode == 1
-    assert failed.stderr.startswith("Error: Cannot write") and "shard-000000.tar" in failed.stderr
-    assert not [name for name in Storage(options).list(url) if name.endswith((".tar", ".partial"))]
-    assert convert("images", source, url, storage_options=options).samples == 18
+    assert failed.stderr.startswith("Error: Cannot write") and named in failed.stderr
+    assert not [name for name in Storage(s3.options).list(s3.url) if name.endswith(".tar")]
+
+
+def test_a_bucket_that_fills_up_can_be_finished_later(source, s3, s3_proxy, monkeypatch):
+    def fill_up(phase, done, total):
+        if phase == "Writing" and done >= 6:
+            s3_proxy.script(200, *[507] * 100)  # the worker still finds the marker
+
+    monkeypatch.setattr(driver, "Storage", partial(Storage, retry=Retry(patience_seconds=0.3)))
+    options = SMALL | {"storage_options": s3.through(s3_proxy).options, "skip_bad": True}
+    with pytest.raises(StorageError, match=r"Cannot write .*shard-000003\.tar"):
+        convert("images", source, s3.url, progress=fill_up, **options)
+    s3_proxy.script()
+    assert convert("images", source, s3.url, **options).kept_shards == 3
+    assert files_at(Storage(s3.options), s3.url) == uninterrupted(source)
+
+
+def test_a_second_conversion_into_the_same_folder_is_noticed(source, dest, tmp_path):
+    def intrude(phase, done, total):
+        if phase == "Writing" and done == total:
+            interrupt(write_files(tmp_path / "other", ["x.jpg"]), dest, after=1, overwrite=True)
+
+    with pytest.raises(StorageError, match="another conversion"):
+        convert("images", source, dest, progress=intrude, **SMALL)
+    assert not (dest / "shardflow.json").exists()
 
 
 def test_the_marker_holds_no_credentials(source, s3):

@@ -80,6 +80,11 @@ def _show(report: "Report", dest: str, *, recoded: bool) -> None:
         complain(f"Warning: {warning}")
     if len(report.warnings) > _SHOWN_WARNINGS:
         complain(f"... and {count(len(report.warnings) - _SHOWN_WARNINGS, 'more warning')}.")
+    if report.misfit_videos:
+        complain(
+            f"Warning: {count(report.misfit_videos, 'video')} could not keep 38 dB within twice the size. "
+            "Those that were scaled are larger than that, and the others are stored unchanged."
+        )
     written = f"{count(report.samples, 'sample')} in {count(report.shards, 'shard')}"
     say(f"Wrote {written} ({format_size(report.stored_bytes)}) to {redact(dest)}.")
     if report.kept_shards:

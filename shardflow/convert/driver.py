@@ -39,6 +39,7 @@ class Report:
     kept_shards: int = 0  # of those, finished by an earlier run
     source_bytes: int = 0
     stored_bytes: int = 0
+    misfit_videos: int = 0  # kept as they were or, if scaled, over twice their size
     already_there: int = 0  # samples not appended, since the dataset has their keys
     skipped: list[Skipped] = field(default_factory=list)
     skipped_list: str | None = None  # the URL of the file that lists them
@@ -187,6 +188,7 @@ def _commit(job: ShardJob, paths: list[str], destination: Destination, report: R
             if not job.skip_bad:  # an earlier run had it
                 raise bad_source(skipped.name, skipped.reason)
             report.skipped.append(skipped)
+        report.misfit_videos += receipt.notes.get("misfits", 0)
         report.samples += receipt.shard.samples
         report.stored_bytes += receipt.shard.size
         return receipt

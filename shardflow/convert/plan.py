@@ -4,8 +4,10 @@ import io
 import os
 import pickle
 import stat
+import tempfile
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -18,6 +20,7 @@ from shardflow.errors import UsageError
 from shardflow.sample import Field
 from shardflow.shards.names import printable
 from shardflow.shards.writer import Content, Encoded, Sample
+from shardflow.storage.local import writer
 
 MAX_SHARD_SAMPLES = 100_000  # a worker holds a shard's index in memory
 _SAMPLE_OVERHEAD_BYTES = 2048  # tar headers, padding and the metadata
@@ -31,6 +34,13 @@ class PlannedShard(NamedTuple):
 
 def key_hash(key: str) -> int:
     return xxhash.xxh3_64_intdigest(printable(key).encode())
+
+
+@contextmanager
+def open_spool() -> Iterator[IO[bytes]]:
+    name = f"the list of samples to a temporary file in {tempfile.gettempdir()}"
+    with tempfile.TemporaryFile() as file, writer(os.dup(file.fileno()), name) as spool:
+        yield spool
 
 
 class Listing:
@@ -56,6 +66,7 @@ class Listing:
                     (start, stop, key_hash(sample.key), size, xxhash.xxh3_64_intdigest(pickled, stamp))
                 )
                 start = stop
+        self._spool.flush()
         self.entries = np.frombuffer(numbers, _ENTRY)
         self._refuse_repeated_keys()
 
@@ -80,7 +91,6 @@ class Listing:
             first += len(entries)
 
     def pickled(self, entries: np.ndarray) -> list[bytes]:
-        self._spool.flush()
         spool = self._spool.fileno()
         return [os.pread(spool, stop - start, start) for start, stop in entries[["start", "stop"]].tolist()]
 

@@ -2,7 +2,7 @@
 
 import os
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,26 +36,22 @@ class ShardJob:
                 f"a worker cannot see the conversion in {redact(self.folder)}; "
                 "write to storage that all machines share, with one command at a time."
             )
-        skipped, prepare = [], self._preparer()
+        skipped, recode = [], Recoder(self.kinds, optimize=self.optimize, short_side=self.short_side)
         with self.storage.create(join(self.folder, path)) as file:
             writer = TarWriter(file, self.kinds, self.info)
             for listed in map(_unpickle, samples):
                 try:
-                    writer.add(prepare(listed))
+                    sample = self._built(listed)
+                    writer.add(recode(sample) if self.optimize or self.short_side else sample)
                 except BadDataError as error:
                     _check_reachable(listed)
                     if not self.skip_bad:
                         raise bad_source(listed.key, str(error)) from None
                     skipped.append(Skipped(listed.key, str(error), bad=True))
-            _, index_file = writer.finish(path, {"skipped": skipped} if skipped else None)
+            notes = {"skipped": skipped, "misfits": recode.misfits}
+            _, index_file = writer.finish(path, {name: note for name, note in notes.items() if note})
         self.storage.write(join(self.folder, index_path(path)), index_file)
         return len(samples)
-
-    def _preparer(self) -> Callable[[Sample | Deferred], Sample]:
-        if not self.optimize and not self.short_side:
-            return self._built
-        recode = Recoder(self.kinds, optimize=self.optimize, short_side=self.short_side)
-        return lambda listed: recode(self._built(listed))
 
     def _built(self, listed: Sample | Deferred) -> Sample:
         if isinstance(listed, Sample):
