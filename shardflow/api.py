@@ -7,6 +7,7 @@ from shardflow.pipeline.loader import Loader
 from shardflow.pipeline.mix import Mix
 from shardflow.pipeline.pipeline import Pipeline
 from shardflow.pipeline.shards import Shards
+from shardflow.pipeline.stream import Stream
 from shardflow.stages.augment import Augment
 from shardflow.stages.augment.affine import RandomAffine
 from shardflow.stages.augment.colour import ColorJitter, GaussianBlur, Grayscale
@@ -51,6 +52,7 @@ __all__ = [
     "Shards",
     "Stage",
     "StorageError",
+    "Stream",
     "StrideSample",
     "UsageError",
     "Views",

@@ -36,7 +36,10 @@ class Resize(Edit):
         if self.width and not self.crop:
             return Warp.resize(source, target, self.antialias)
         resize = Warp.resize(source, covering(source, target), self.antialias)
-        return resize.centred_on(target) if self.crop else resize
+        if not self.crop:
+            return resize
+        cut = Warp.cut(resize.size, target, (0.5, 0.5)).box  # rounds as torchvision's CenterCrop does
+        return resize._replace(canvas=target, offset=(-cut.top, -cut.left))
 
 
 def covering(source: Size, target: Size) -> Size:

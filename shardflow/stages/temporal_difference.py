@@ -1,16 +1,19 @@
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from random import Random
+from typing import Any
 
 import numpy as np
 import torch
 
-from shardflow.sample import FIELDS, FRAME_INDICES, Item
+from shardflow.sample import FIELDS, FRAME_INDICES, Item, Kind, Span
 from shardflow.stages.fields import edits
-from shardflow.stages.fields.pending import Pending
+from shardflow.stages.fields.pending import Allocate, Pending, Read, after_steps
+from shardflow.stages.fields.stored import Frames
+from shardflow.stages.fields.warp import Box, Warp
 from shardflow.stages.stage import Edit, require
 
-_RED, _GREEN, _BLUE = np.float32([0.2989, 0.587, 0.114])
+_RED, _GREEN, _BLUE = map(np.float32, (0.2989, 0.587, 0.114))
 
 
 @dataclass
@@ -32,19 +35,52 @@ class TemporalDifference(Edit):
         item["time_difference"] = rng.random() < self.p
         if not item["time_difference"]:
             return item
-        if type(video) is Pending and video.per_frame:
+        if type(video) is Pending and video.per_frame and isinstance(video.stored, Frames):
             indices = np.arange(count) if video.indices is None else video.indices
-            pairs = _pairs(indices, video.stored.frames)  # type: ignore[attr-defined]
-            wanted, places = np.unique(pairs.ravel(), return_inverse=True)
-            subtract = partial(_subtract, places.reshape(-1, 2))
-            item["video"] = video._replace(indices=wanted).then(subtract, per_frame=False)
+            stored = _Differences(video, _pairs(indices, video.stored.frames))
+            item["video"] = Pending(stored, video.field, count, video.size, fuses=True)
             return item
         require(
             type(video) is not list and (np.diff(item[FRAME_INDICES]) == 1).all(),
             "TemporalDifference needs each frame's neighbour, of the same size; put it before any Map.",
         )
-        edits.change(item, partial(_subtract, _pairs(np.arange(count), count)), ["video"], per_frame=False)
+        edits.change(item, _of_whole, ["video"], per_frame=False)
         return item
+
+
+@dataclass
+class _Differences:
+    """Pairs of stored frames, subtracted only within the box that a later crop keeps."""
+
+    video: Pending
+    pairs: np.ndarray
+
+    def spans(self, requests: Sequence[Pending]) -> list[Span]:
+        return self.video.stored.spans([self._source(request)[0] for request in requests])
+
+    def load(self, requests: Sequence[Pending], read: Read, allocate: Allocate | None) -> list[Any]:
+        sources, pairs = zip(*map(self._source, requests), strict=True)
+        results = []
+        loaded = self.video.stored.load(sources, read, None)
+        for request, source, own, frames in zip(requests, sources, pairs, loaded, strict=True):
+            frames = after_steps(source, frames)
+            size = frames.shape[-2], frames.shape[-1]
+            warp = (request.warp or Warp.resize(size, size))._replace(source=size, box=Box(0, 0, *size))
+            shape = (len(own), 3, *warp.canvas)
+            result = allocate(shape) if allocate else np.empty(shape, np.uint8)
+            for out, difference in zip(result, _subtract(frames, own), strict=True):
+                warp.paint(difference, out)
+            results.append(torch.from_numpy(result))
+        return results
+
+    def _source(self, request: Pending) -> tuple[Pending, np.ndarray]:
+        """The frames that a request needs, and its pairs as positions among them."""
+        pairs = self.pairs if request.indices is None else self.pairs[request.indices]
+        wanted, places = np.unique(pairs.ravel(), return_inverse=True)
+        source = self.video._replace(indices=wanted)
+        if warp := request.warp:
+            source = source.transformed(Warp.crop(warp.source, warp.box, warp.box[2:]), Kind.PICTURE)
+        return source, places.reshape(-1, 2)
 
 
 def _pairs(indices: np.ndarray, total: int) -> np.ndarray:
@@ -54,7 +90,13 @@ def _pairs(indices: np.ndarray, total: int) -> np.ndarray:
     return pairs.clip(0, total - 1)
 
 
-def _subtract(pairs: np.ndarray, video: torch.Tensor) -> torch.Tensor:
+def _of_whole(video: torch.Tensor) -> torch.Tensor:
+    differences = list(_subtract(video, _pairs(np.arange(len(video)), len(video))))
+    return torch.from_numpy(np.stack(differences).repeat(3, 1))
+
+
+def _subtract(video: torch.Tensor, pairs: np.ndarray) -> Iterator[np.ndarray]:
+    """Each as uint8 [1, H, W]."""
     require(
         video.dtype == torch.uint8 and video.shape[1] == 3,
         f"TemporalDifference takes uint8 RGB frames, and got {video.dtype} in {video.shape[1]} channels.",
@@ -62,8 +104,6 @@ def _subtract(pairs: np.ndarray, video: torch.Tensor) -> torch.Tensor:
     greys = [
         (_RED * red + _GREEN * green + _BLUE * blue).astype(np.int16) for red, green, blue in video.numpy()
     ]
-    result = np.empty((len(pairs), *video.shape[1:]), np.uint8)
-    for frame, (earlier, later) in zip(result, pairs.tolist(), strict=True):
+    for earlier, later in pairs.tolist():
         twice = greys[earlier] - greys[later] + 255
-        frame[:] = (twice + (twice >> 1 & 1) >> 1).astype(np.uint8)  # halves go to the even side
-    return torch.from_numpy(result)
+        yield ((twice + (twice >> 1 & 1)) >> 1).astype(np.uint8)[None]  # halves go to the even side

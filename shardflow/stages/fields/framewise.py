@@ -13,12 +13,13 @@ from shardflow.stages.fields.pending import (
     Allocate,
     Pending,
     Read,
+    after_steps,
     requests_in,
     spans_of,
     stack,
     take_entries,
 )
-from shardflow.stages.fields.stored import Frames
+from shardflow.stages.fields.stored import Blob, Frames
 
 # Takes a frame's position and, from each source, that frame as an array [C, H, W], which it must not change.
 Function = Callable[..., Any]
@@ -84,16 +85,11 @@ def _frames(value: Any, read: Read, several: bool, packed: bool) -> Iterator[Any
     ):
         frames = stored.stream(value, read, packed and not value.steps)
     else:
-        return _frames(_after_steps(value, stored.load((value,), read, None)[0]), read, several, packed)
+        value = value._replace(as_stored=packed and isinstance(stored, Blob) and not value.steps)
+        return _frames(after_steps(value, stored.load((value,), read, None)[0]), read, several, packed)
     if not value.steps:
         return frames
-    return (_after_steps(value, _as_tensors(frame)).numpy() for frame in frames)
-
-
-def _after_steps(request: Pending, value: Any) -> Any:
-    for step in request.steps:
-        value = step(value)
-    return value
+    return (after_steps(value, _as_tensors(frame)).numpy() for frame in frames)
 
 
 def _as_tensors(value: Any) -> Any:

@@ -115,9 +115,9 @@ def resolve(name: str, value: Any, read: Read, allocate: Allocate | None = None)
     """The value of a `Pending`, or of lists of them."""
     try:
         if type(value) is Pending:
-            return _finished(value, value.stored.load((value,), read, None if value.steps else allocate)[0])
+            return after_steps(value, value.stored.load((value,), read, None if value.steps else allocate)[0])
         loaded = {
-            id(request): _finished(request, result)
+            id(request): after_steps(request, result)
             for group in by_member(value)
             for request, result in zip(group, group[0].stored.load(group, read, None), strict=True)
         }
@@ -130,7 +130,7 @@ def resolve(name: str, value: Any, read: Read, allocate: Allocate | None = None)
     return rebuild(value) if loaded else value
 
 
-def _finished(request: Pending, value: Any) -> Any:
+def after_steps(request: Pending, value: Any) -> Any:
     for step in request.steps:
         value = step(value)
     return value
