@@ -93,7 +93,7 @@ def _move_camera(line: str, move: Move) -> tuple[bytes, np.ndarray]:
 
 
 def _move_images(text: bytes, matrices: dict[int, np.ndarray]) -> bytes:
-    """An image has two lines: its pose and camera, then its points as x, y and an id. The second may be empty."""
+    """An image has a line for its pose and camera, and one, maybe empty, of points as x, y and an id."""
     lines, out = iter(text.splitlines()), []
     for line in lines:
         out.append(line)

@@ -45,7 +45,7 @@ def register_codec(extension: str, decode: Callable[[bytes], Any]) -> None:
 
 
 def _read_all(file: Any) -> bytes:
-    parts = []
+    parts: list[bytes] = []
     while part := file.read(_PART_BYTES):
         check_inflated_size(len(parts) * _PART_BYTES)
         parts.append(part)

@@ -1,6 +1,6 @@
 """HoHo scenes, as the entries that hoho2025's code takes."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -16,7 +16,7 @@ from shardflow.stages.decode import Decode
 from shardflow.stages.map import Map
 from shardflow.stages.resize import Resize
 from shardflow.stages.sample_views import SampleViews
-from shardflow.stages.stage import require
+from shardflow.stages.stage import Stage, require
 from shardflow.stages.to_pil import ToPIL
 
 
@@ -28,13 +28,14 @@ def hoho_scenes(
     size: int | Size | None = None,
     fields: Collection[str] | None = None,
     incomplete: Literal["drop", "keep"] = "drop",
+    stages: Sequence[Stage] = (),
     **options: Any,
 ) -> Pipeline:
     """Scenes from the published tars, or from `shardflow convert hoho`.
 
     `views` draws so many of each scene's views. `size` is a short side, or a height and a width; `K` and the
     COLMAP cameras follow it. `fields` reads only those. A view that lacks one of them is dropped or, with
-    `incomplete="keep"`, has None there.
+    `incomplete="keep"`, has None there. `stages` run last, before the maps become PIL images.
     """
     fields = [fields] if isinstance(fields, str) else fields
     for name in fields or ():
@@ -44,14 +45,14 @@ def hoho_scenes(
     assemble = AssembleScene(
         hoho.VIEWS, hoho.SHARED, only=fields, optional=[hoho.POSE_FLAG], incomplete=incomplete
     )
-    stages = [*of_split, Decode(), assemble]
+    first = [*of_split, Decode(), assemble]
     if views is not None:
-        stages.append(views if isinstance(views, SampleViews) else SampleViews(views))
+        first.append(views if isinstance(views, SampleViews) else SampleViews(views))
     if size is not None:
         has_maps = fields is None or not {"depth", "ade", "gestalt"}.isdisjoint(fields)
         require(has_maps, "size= needs a map to go by; add depth, ade or gestalt to fields.")
-        stages.append(Resize(*np.atleast_1d(size).tolist()))
-    return Pipeline(source, *stages, ToPIL(), Map(as_entry), **options)
+        first.append(Resize(*np.atleast_1d(size).tolist()))
+    return Pipeline(source, *first, *stages, ToPIL(), Map(as_entry), **options)
 
 
 def as_entry(scene: Item) -> Item:

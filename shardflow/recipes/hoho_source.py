@@ -31,7 +31,8 @@ def open_scenes(url: Locations, split: str | None, options: dict[str, Any]) -> t
     if not (chosen := [tar for tar in tars if split in (None, splits[tar])]):
         present = ", ".join(sorted(set(filter(None, splits.values())))) or "none"
         raise UsageError(f"{redact(names[0])} has no split {split!r}; its splits are: {present}.")
-    source = Shards(chosen, **options | {"kinds": _PUBLISHED_KINDS | dict(options.get("kinds") or {})})
+    options = options | {"kinds": _PUBLISHED_KINDS | dict(options.get("kinds") or {})}
+    source = Shards(chosen, **options)
     _refuse_divided_scenes(source)
     return source, []
 

@@ -45,10 +45,11 @@ class AssembleScene(Edit):
     def apply(self, item: Item, rng: Random) -> Item:
         fields: dict[str, Field] = {}
         per_view: dict[str, Item] = {name: {} for name in self.views or () if self._wants(name)}
-        scene = dict(item)
+        scene, seen = dict(item), set[str | None]()
         for member, field in edits.fields_of(item).items():
             value = scene.pop(member)
             name, view = self._names.place(member) or (None, None)
+            seen.add(view)
             if name is None:
                 self._report(member, item)
             elif self._wants(name) and view is None:
@@ -58,8 +59,10 @@ class AssembleScene(Edit):
                 if view in per_view.setdefault(name, {}):
                     raise BadDataError(f"field {name!r}: two members hold view {view!r}; remove one")
                 per_view[name][view] = value
-                fields.setdefault(name, _of_views(field))
-        ids = scene[VIEW_IDS] = self._view_ids(per_view)
+                fields[name] = fields.get(name) or _of_views(field)
+        if not any(seen):
+            raise BadDataError("it has no views; AssembleScene(views=...) says how their members are named")
+        ids = scene[VIEW_IDS] = self._view_ids(sorted(filter(None, seen)), per_view)
         for name, values in per_view.items():
             scene[name] = stack([values.get(view) for view in ids])
         # The order of `views` decides which map is the main one, whatever the order in the tar.
@@ -70,15 +73,12 @@ class AssembleScene(Edit):
     def _wants(self, name: str) -> bool:
         return self.only is None or name in self.only
 
-    def _view_ids(self, per_view: Mapping[str, Item]) -> list[str]:
-        ids = sorted({view for values in per_view.values() for view in values})
-        if not ids and (per_view or self.only is None):
-            raise BadDataError("it has no views; AssembleScene(views=...) says how their members are named")
+    def _view_ids(self, ids: list[str], per_view: Mapping[str, Item]) -> list[str]:
         if self.incomplete == "keep":
             return ids
         needed = {name: values for name, values in per_view.items() if name not in self.optional}
         complete = [view for view in ids if all(view in values for values in needed.values())]
-        if ids and not complete:
+        if not complete:
             lacking = ", ".join(name for name, values in needed.items() if ids[0] not in values)
             raise BadDataError(
                 f"none of its {len(ids)} views is complete ({ids[0]!r} lacks {lacking}); "

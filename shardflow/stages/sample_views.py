@@ -44,5 +44,5 @@ class SampleViews(Edit):
             positions = np.array(sorted(rng.sample(range(present), len(positions))), int)
         elif self.pick == "spread":
             positions = positions * (present - 1) // max(len(positions) - 1, 1)
-        edits.take(item, "view", np.resize(positions, wanted) if self.repeat and present else positions)
+        edits.take(item, "view", np.resize(positions, wanted) if self.repeat else positions)
         return item

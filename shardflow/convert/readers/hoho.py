@@ -57,7 +57,7 @@ def read(source: Path, options: Options) -> Iterator[Deferred]:
                 f"{next(iter(unknown_fields))!r}; pass --set unknown=drop, or use `convert tar`."
             )
         kinds = {place.field: _kind(place) for place in placed}
-        metadata = {"split": name for name in splits if name}
+        metadata = {} if None in splits else {"split": splits.pop()}
         size = sum(member.size for member in placed.values())
         yield Deferred(order, partial(_build, order, placed), tars, kinds, size, metadata)
     for name, scenes in unknown_fields.most_common(MAX_UNKNOWN_FIELDS):
@@ -70,7 +70,7 @@ def _scenes(source: Path, options: Options) -> dict[str, list[Member]]:
     tars = [source]
     if source.is_dir():
         tars = [folder.path / name for folder in walk(source, {"tar"}, options) for name in folder.media]
-    scenes = defaultdict(list)
+    scenes: dict[str, list[Member]] = defaultdict(list)
     for tar in tars:
         try:
             with open(tar, "rb") as file:
