@@ -83,6 +83,13 @@ def test_slow_storage_is_found_and_a_cache_advised(http, http_proxy, tmp_path):
     assert "cache=" not in advised(cached, measured({"read": 40}))
 
 
+def test_a_workers_error_is_still_one_sentence(tmp_path):
+    url, tar = write_dataset(tmp_path, images(2)), tmp_path / "00000.tar"
+    tar.write_bytes(tar.read_bytes().replace(b"IDAT", b"idat"))
+    with pytest.raises(sf.BadDataError, match=r"\Abad sample .*\Z"):
+        shardflow("profile", url, "--workers", 1)
+
+
 def burn(item):
     until = time.thread_time() + 0.1
     while time.thread_time() < until:

@@ -69,14 +69,14 @@ def _on_stages(pipeline: Pipeline, measured: Measurement) -> Iterator[str]:
 
 
 def _on_conversion(demand: Demand) -> Iterator[str]:
-    if demand.frames_wanted:
+    if demand.frames_wanted and not demand.optimized:
         gap, waste = demand.frames_stored / demand.keyframes, demand.frames_decoded / demand.frames_wanted
         if gap > _LONG_GOP and waste >= _WASTEFUL:
             yield (
                 f"Keyframes are {gap:,.0f} frames apart, so {number(waste)} frames are decoded for each one "
                 "kept. Convert with --optimize."
             )
-    if demand.maps_as_pictures:
+    if demand.maps_as_pictures and not demand.optimized:
         names = ", ".join(sorted(demand.maps_as_pictures)[:4])
         yield f"The maps in {names} are stored as pictures. Convert with --optimize, to store them as arrays."
     if demand.stored_sides:

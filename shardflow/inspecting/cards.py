@@ -14,7 +14,7 @@ import numpy as np
 from shardflow.errors import BadDataError
 from shardflow.inspecting.colours import picture_colours
 from shardflow.inspecting.layers import Layer, View, views_of
-from shardflow.inspecting.outline import is_text, leaves_of, pictures_among, summary_of
+from shardflow.inspecting.outline import Leaves, is_array, is_text, leaves_of, pictures_among, summary_of
 from shardflow.inspecting.strips import Strip, strips_of
 from shardflow.inspecting.target import first_jobs
 from shardflow.pipeline.job import BadSample, Job
@@ -80,21 +80,26 @@ def _card(pipeline: Pipeline, job: Job, frames: int, size: int) -> Card:
     leaves, views = leaves_of(item), watcher.views
     drawn = [layer for view in views for layer in view.layers if layer.field.kind in RASTERS]
     known = () if watcher.stages_since else {layer.name for layer in drawn}
-    others = [View("", [each]) for each in pictures_among(leaves, frames, known) if not _repeats(each, drawn)]
+    others = []
+    for layer in islice(pictures_among(leaves, frames, known), _MAX_STRIPS):
+        if not _repeats(layer, drawn):
+            drawn.append(layer)
+            others.append(View("", [layer]))
     when = f", before {late[-watcher.stages_since][0].label}" if views and watcher.stages_since else ""
     strips = chain(
         (_tidied(strip, when) for view in views for strip in strips_of(view, size)),
         (_tidied(strip, "") for view in others for strip in strips_of(view, size)),
     )
-    return Card(key, *_texts(leaves, _classes(pipeline)), [*islice(strips, _MAX_STRIPS)])
+    return Card(key, *_texts(leaves, job.key, _classes(pipeline)), [*islice(strips, _MAX_STRIPS)])
 
 
 def _repeats(layer: Layer, drawn: Sequence[Layer]) -> bool:
     """Whether the finished item's picture is one that is drawn already, perhaps by another name or type."""
-    own = picture_colours(layer.entries).frames
+    own: list[Any] = picture_colours(layer.entries).frames
     for other in drawn:
-        theirs = picture_colours([each for each in other.entries if each is not None and len(each) in (1, 3)])
-        if len(own) == len(theirs.frames) and all(map(np.array_equal, own, theirs.frames)):
+        comparable = [each for each in other.entries if each is not None and len(each) in (1, 3)]
+        theirs: list[Any] = picture_colours(comparable).frames
+        if len(own) == len(theirs) and all(map(np.array_equal, own, theirs)):
             return True
     return False
 
@@ -108,10 +113,12 @@ def _classes(pipeline: Pipeline) -> Sequence[str]:
     return getattr(pipeline.source, "classes", None) or ()
 
 
-def _texts(leaves: dict[str, list[Any]], classes: Sequence[str]) -> tuple[list[tuple[str, str]], str]:
+def _texts(leaves: Leaves, key: str, classes: Sequence[str]) -> tuple[list[tuple[str, str]], str]:
     captions, details = [], []
-    for path, values in leaves.items():
+    for path, values in sorted(leaves.items(), key=lambda pair: not is_array(pair[1])):
         name, text = one_line(path, 60), summary_of(values)
+        if is_text(values) and text in ("", key):
+            continue
         if path == "label" and text.isdecimal() and int(text) < len(classes):
             text = f"{text} ({classes[int(text)]})"
         if is_text(values) or path == "label":

@@ -9,11 +9,12 @@ import numpy as np
 from shardflow.wording import number
 
 _HUES = (0.5, 0.92, 0.14, 0.33, 0.75, 0.06, 0.6, 0.22, 0.99, 0.42, 0.83, 0.68)
-PALETTE = np.uint8(
-    [np.multiply(colorsys.hsv_to_rgb(hue, depth, 1), 255) for depth in (0.85, 0.5) for hue in _HUES]
+PALETTE = np.array(
+    [np.multiply(colorsys.hsv_to_rgb(hue, depth, 1), 255) for depth in (0.85, 0.5) for hue in _HUES], np.uint8
 )
 _NEAR_TO_FAR = np.array([(255, 240, 170), (250, 160, 70), (215, 70, 105), (115, 50, 160), (35, 40, 105)])
 _GREY_NOISE = 8  # how far apart a lossy codec moves the channels of a grey pixel
+_EDGE_SHARE = 0.05  # of a lossy mask's pixels, which are neither black nor white
 
 Entries = Sequence[np.ndarray | None]  # each is [C, H, W]
 
@@ -24,12 +25,14 @@ class Coloured(NamedTuple):
 
 
 def picture_colours(entries: Entries) -> Coloured:
-    """Numbers from 0 to 1, or to 255, are shown as they are. Others are stretched, alike in every frame."""
+    """The scale is 0 to 255, 0 to 1 or -1 to 1 if one fits. Otherwise all frames are stretched alike."""
     low, high, scale = 0.0, 255.0, ""
     if any(entry is not None and entry.dtype != np.uint8 for entry in entries):
         least, most = _extent([entry[np.isfinite(entry)] for entry in entries if entry is not None])
         scale = f"{number(least)} to {number(most)}"
-        if least < 0 or most > 255:
+        if -1 <= least < 0 and most <= 1:
+            low, high = -1, 1
+        elif least < 0 or most > 255:
             low, high, scale = least, most, f"{scale}, stretched"
         elif most <= 1:
             high = 1
@@ -68,13 +71,14 @@ def _extent(values: list[np.ndarray]) -> tuple[float, float]:
 
 
 def holds_colours(entries: Entries) -> bool:
-    """Whether an id map names its classes by RGB colours, and is neither grey nor three masks."""
-    return any(
-        entry is not None
-        and len(entry) == 3
-        and entry.max() > 1
-        and np.ptp(entry, axis=0).max() > _GREY_NOISE
-        for entry in entries
+    """Whether an id map of three channels is in colours or greys, and so is not a mask or three."""
+    return any(entry is not None and len(entry) == 3 and _is_shaded(entry) for entry in entries)
+
+
+def _is_shaded(entry: np.ndarray) -> bool:
+    levels = entry.astype(np.float32)
+    return bool(
+        np.ptp(levels, axis=0).max() > _GREY_NOISE or (abs(levels[0] - 128) < 96).mean() > _EDGE_SHARE
     )
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from shardflow.inspecting.target import first_jobs
+from shardflow.pipeline.indexed_plan import IndexedPlan
 from shardflow.pipeline.pipeline import Pipeline
 from shardflow.sample import Kind
 from shardflow.stages.fields.pending import Pending, by_member
@@ -18,6 +19,8 @@ _ITEMS = 64
 class Demand:
     items: int = 0
     bytes: int = 0
+    indexed: bool = False  # if not, whole tars are read, and nothing counts their bytes
+    optimized: bool = False  # already, by every conversion
     frames_wanted: int = 0  # of encoded video, as are the next three
     frames_decoded: int = 0
     frames_stored: int = 0
@@ -57,6 +60,9 @@ def _scale(request: Pending) -> float:
 
 def demand_of(pipeline: Pipeline) -> Demand:
     demand = Demand()
+    if isinstance(plan := pipeline.work.plan, IndexedPlan):
+        conversions = (branch.dataset.manifest.info.get("conversions", [{}]) for branch in plan.branches)
+        demand.indexed, demand.optimized = True, all(c.get("optimize") for each in conversions for c in each)
     with closing(first_jobs(pipeline, _ITEMS)) as jobs:
         for job in jobs:
             demand.items += 1

@@ -1,14 +1,26 @@
 """A copy of the parts of an item that can be drawn, taken while its fields' kinds are known."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 
 from shardflow.codecs.rle import Mask
-from shardflow.sample import FIELDS, FRAME_INDICES, RASTERS, VIEW_IDS, Field, Item, Kind, main_raster
+from shardflow.sample import (
+    FIELDS,
+    FRAME_INDICES,
+    NOTES,
+    PIL_FIELDS,
+    RASTERS,
+    VIEW_IDS,
+    Field,
+    Item,
+    Kind,
+    main_raster,
+)
 from shardflow.stages.fields.edits import fields_of
 from shardflow.stages.views import split_views
 
@@ -18,7 +30,7 @@ _DRAWN = RASTERS | {Kind.MASKS, Kind.BOXES, Kind.POINTS}
 class Layer(NamedTuple):
     name: str
     field: Field
-    entries: list[np.ndarray | None]  # for the frames or views that are shown; one for a still
+    entries: Sequence[np.ndarray | None]  # for the frames or views that are shown; one for a still
     labels: list[str]  # likewise
     total: int  # frames or views in the item
 
@@ -47,12 +59,20 @@ def as_array(value: Any) -> np.ndarray:
     return np.array(value)
 
 
+def as_planes(raster: Any) -> np.ndarray:
+    if isinstance(raster, Image.Image):
+        return np.atleast_3d(np.array(raster)).transpose(2, 0, 1)
+    return as_array(raster)
+
+
 def views_of(item: Any, most: int) -> list[View]:
     """None at all if a stage has made the item, or one of its rasters, into something else."""
     if not isinstance(item, dict) or FIELDS not in item:
         return []
+    kinds = item.get(NOTES, {}).get(PIL_FIELDS, {})
+    fields = {name: replace(field, kind=kinds.get(name, field.kind)) for name, field in item[FIELDS].items()}
     try:
-        return [View(name, _layers(single, most)) for name, single in _unstacked(item, "")]
+        return [View(name, _layers(single, most)) for name, single in _unstacked(item | {FIELDS: fields}, "")]
     except (AttributeError, LookupError, TypeError, ValueError):
         return []
 
@@ -96,11 +116,14 @@ def _entry(value: Any, kind: Kind) -> np.ndarray | None:
     if kind not in RASTERS:
         array = as_array(value).astype(np.float64)
         return array.reshape(-1, array.shape[-1] if array.size else 4)
-    if not isinstance(value, torch.Tensor) or value.ndim != 3:
-        raise TypeError("not a tensor [C, H, W]")
-    if kind != Kind.ID_MAP and len(value) not in ((1, 3) if kind == Kind.PICTURE else (1,)):
+    if (
+        not isinstance(value, torch.Tensor | np.ndarray | Image.Image)
+        or (planes := as_planes(value)).ndim != 3
+    ):
+        raise TypeError("it is not one picture")
+    if kind != Kind.ID_MAP and len(planes) not in ((1, 3) if kind == Kind.PICTURE else (1,)):
         raise TypeError("its channels are elsewhere")
-    return as_array(value)
+    return planes
 
 
 def _id_map(masks: list[Mask | None]) -> np.ndarray | None:

@@ -40,14 +40,14 @@ class Lettering:
 
     def wrap(self, text: str, size: int, width: int, most: int) -> list[str]:
         """At most so many lines. They break between words, or inside one that is too long by itself."""
-        lines, used = [""], 0.0
+        lines = [""]
         for word in _WORD.findall(text):
             for piece in [word] if self.width(word.rstrip(), size) <= width else word:
-                if lines[-1] and used + self.width(piece.rstrip(), size) > width:
+                if lines[-1] and self.width((lines[-1] + piece).rstrip(), size) > width:
                     if len(lines) == most:
                         return [*lines[:-1], f"{lines[-1].rstrip()[:-2]}..."]
-                    lines, used = [*lines, ""], 0
-                lines[-1], used = lines[-1] + piece, used + self.width(piece, size)
+                    lines.append("")
+                lines[-1] += piece
         return lines
 
     def _runs(self, text: str, size: int) -> Iterator[tuple[str, ImageFont.FreeTypeFont]]:

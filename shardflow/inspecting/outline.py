@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from shardflow.codecs.rle import Mask
-from shardflow.inspecting.layers import Layer, as_array, shown_positions
+from shardflow.inspecting.layers import Layer, as_planes, shown_positions
 from shardflow.sample import KEY, PADDING, Field, Kind
 from shardflow.wording import count, number
 
@@ -33,8 +33,8 @@ class _RunLengths:
 def leaves_of(item: Any) -> Leaves:
     leaves: Leaves = defaultdict(list)
     for path, leaf in islice(_walk(item, "", _MAX_DEPTH), _MAX_LEAVES):
-        if leaf is not None and path not in (KEY, PADDING):
-            leaves[path or "item"].append(leaf)
+        if leaf is not None and not path.endswith((KEY, PADDING)):
+            leaves[path.removeprefix("[].") or "item"].append(leaf)
     return leaves
 
 
@@ -55,6 +55,10 @@ def _walk(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
         yield path, value
 
 
+def is_array(values: list[Any]) -> bool:
+    return isinstance(values[0], torch.Tensor | np.ndarray | Image.Image)
+
+
 def is_text(values: list[Any]) -> bool:
     return all(isinstance(value, str) for value in values)
 
@@ -66,7 +70,7 @@ def summary_of(values: list[Any]) -> str:
         return f"{texts[0]} from {number(float(values[0].min()))} to {number(float(values[0].max()))}"
     distinct = [*dict.fromkeys(texts)]
     if len(distinct) == 1:
-        return distinct[0] if len(values) == 1 or is_text(values) else f"{len(values):,} x {distinct[0]}"
+        return distinct[0] if len(values) == 1 or is_text(values) else f"{distinct[0]} (x{len(values):,})"
     shown = distinct if is_text(values) or len(values) > _SHOWN_VALUES else texts
     more = f", ... ({len(values):,} in all)" if len(shown) > _SHOWN_VALUES else ""
     return (" | " if is_text(values) else ", ").join(shown[:_SHOWN_VALUES]) + more
@@ -92,17 +96,17 @@ def _summary(value: Any) -> str:
 def pictures_among(leaves: Leaves, most: int, known: Collection[str]) -> Iterator[Layer]:
     """Apart from the `known` fields, whatever looks like colour pictures: PIL images, and arrays of RGB."""
     for path, values in leaves.items():
-        frames = [frame for value in values for frame in _frames(value)]
-        if frames and path.rstrip("[]") not in known:
-            entries = [_channels_first(frames[at]) for at in shown_positions(len(frames), most)]
-            yield Layer(
-                path.removesuffix("[]"), Field(Kind.PICTURE), entries, [""] * len(entries), len(frames)
-            )
+        clips = [] if path.rstrip("[]") in known else [*filter(None, map(_frames, values))]
+        if clips and all(len(clip) == 1 for clip in clips):
+            clips = [[clip[0] for clip in clips]]  # a list of frames
+        for frames in clips:
+            entries = [as_planes(frames[at]) for at in shown_positions(len(frames), most)]
+            yield Layer(path.rstrip("[]"), Field(Kind.PICTURE), entries, [""] * len(entries), len(frames))
 
 
 def _frames(value: Any) -> list[Any]:
     if isinstance(value, Image.Image):
-        return [value] if value.mode in ("RGB", "RGBA") else []
+        return [value] if value.mode == "RGB" else []
     if not isinstance(value, torch.Tensor | np.ndarray) or value.ndim < 3 or "bool" in str(value.dtype):
         return []
     if value.shape[-1] == 3 and min(value.shape[-3:-1]) >= _MIN_SIDE:
@@ -112,11 +116,3 @@ def _frames(value: Any) -> list[Any]:
     if value.shape[-3] != 3 or min(value.shape[-2:]) < _MIN_SIDE:
         return []
     return [value[at] for at in np.ndindex(*value.shape[:-3])]
-
-
-def _channels_first(frame: Any) -> np.ndarray | None:
-    return (
-        np.array(frame.convert("RGB")).transpose(2, 0, 1)
-        if isinstance(frame, Image.Image)
-        else as_array(frame)
-    )

@@ -18,6 +18,7 @@ _HEAD = f"""<!doctype html>
 <meta http-equiv="Content-Security-Policy"
   content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <style>
+:root {{ color-scheme: dark; }}
 body {{ margin: 14px; background: {PAPER}; color: {INK}; font: 15px/1.4 system-ui, sans-serif; }}
 main, pre {{ white-space: pre-wrap; overflow-wrap: anywhere; }}
 main, .strips, .tiles {{ display: flex; flex-wrap: wrap; gap: 10px; }}
@@ -28,6 +29,7 @@ h2, h3, p, figcaption {{ width: 0; min-width: 100%; margin: 0 0 3px; font: inher
 h2 {{ color: {KEY_INK}; }}
 pre, h3, figcaption, .details {{ color: {FAINT_INK}; font-size: 12px; }}
 b {{ color: {FAINT_INK}; font-weight: inherit; }}
+.details {{ max-height: 7em; overflow-y: auto; }}
 figure {{ margin: 0; }}
 img {{ display: block; max-width: 100%; }}
 </style>

@@ -11,26 +11,26 @@ _BAR_CELLS = 30
 _PARTS = {"read": "read (waiting for bytes)", "decode": "decode (with the stages before the read)"}
 
 
-def profile_text(measured: Measurement, demand: Demand, advice: Sequence[str], rate: float | None) -> str:
-    sections = [_totals(measured), _parts(measured), _verdict(measured, demand, rate)]
-    lines = [[*section] for section in sections] + [["Advice", *(f"  - {each}" for each in advice)]] * bool(
-        advice
-    )
-    return "\n\n".join("\n".join(section) for section in lines)
+def profile_text(measured: Measurement, demand: Demand, advice: Sequence[str], rate: int | None) -> str:
+    sections = [_totals(measured, demand), _parts(measured), _verdict(measured, demand, rate)]
+    if advice:
+        sections.append(iter(["Advice", *(f"  - {each}" for each in advice)]))
+    return "\n\n".join(map("\n".join, sections))
 
 
-def _totals(measured: Measurement) -> Iterator[str]:
+def _totals(measured: Measurement, demand: Demand) -> Iterator[str]:
     stats, elapsed = measured.stats, measured.elapsed
     where = f" in each of {count(measured.workers, 'worker')}" if measured.workers else ""
     yield f"{number(measured.items_per_second)} items/s on {count(measured.threads, 'thread')}{where}"
     epochs = f", {count(measured.whole_epochs, 'whole epoch')}" if measured.whole_epochs else ""
     speeds = f"{format_size(int(stats.bytes / elapsed))}/s, {number(stats.requests / elapsed)} requests/s"
+    read = f"{format_size(stats.bytes)} in {count(stats.requests, 'request')} ({speeds})"
     cost = f"{number(1000 * measured.cpu_seconds / stats.items)} ms an item"
     yield from aligned(
         [
             ("loaded", f"{count(stats.items, 'item')} in {elapsed:.1f} s{epochs}"),
             ("first batch", f"after {measured.first_batch_seconds:.2f} s"),
-            ("read", f"{format_size(stats.bytes)} in {count(stats.requests, 'request')} ({speeds})"),
+            ("read", read if demand.indexed else "not counted for a Stream"),
             ("processor", f"{cost}, {measured.busy_cores:.1f} cores busy"),
         ]
     )
@@ -46,9 +46,9 @@ def _parts(measured: Measurement) -> Iterator[str]:
     yield from aligned(rows)
 
 
-def _verdict(measured: Measurement, demand: Demand, rate: float | None) -> Iterator[str]:
+def _verdict(measured: Measurement, demand: Demand, rate: int | None) -> Iterator[str]:
     yield f"The limit is {measured.limit}."
     if rate:
         cores = count(math.ceil(measured.cores_for(rate)), "core")
-        traffic = format_size(int(rate * demand.bytes / demand.items))
-        yield f"{number(rate)} items/s need {cores} like these, and {traffic}/s from storage."
+        traffic = f", and {format_size(rate * demand.bytes // demand.items)}/s from storage" * demand.indexed
+        yield f"{number(rate)} items/s need {cores} like these{traffic}."

@@ -14,7 +14,7 @@ _WIDTH = 1400  # within which rows wrap, unless a single tile is wider
 _MARGIN, _GAP, _TILE_GAP = 14, 10, 3
 _LARGE, _SMALL = 15, 12
 _CAPTION_LINES = 4
-_MIN_CARD_WIDTH = 240
+_MIN_CARD_WIDTH, _MIN_TITLE_WIDTH = 240, 160
 
 
 def contact_sheet(title: str, cards: Sequence[Card], lettering: Lettering) -> bytes:
@@ -44,7 +44,12 @@ def _card(card: Card, lettering: Lettering) -> Image.Image:
 def _strip(strip: Strip, lettering: Lettering) -> Image.Image:
     tiles = [_labelled(*pair, lettering) for pair in zip(strip.tiles, strip.labels, strict=True)]
     row = _flow(tiles, _WIDTH, _TILE_GAP, CARD)
-    return _flow([_text(strip.title, _SMALL, FAINT_INK, row.width, 2, lettering), row], 0, _TILE_GAP, CARD)
+    return _flow(
+        [_text(strip.title, _SMALL, FAINT_INK, max(row.width, _MIN_TITLE_WIDTH), 3, lettering), row],
+        0,
+        _TILE_GAP,
+        CARD,
+    )
 
 
 def _labelled(tile: Image.Image, label: str, lettering: Lettering) -> Image.Image:

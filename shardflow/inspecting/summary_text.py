@@ -51,7 +51,7 @@ def _is_label(name: str, column: Summary) -> bool:
     if not counts or name == "label":
         return bool(counts)
     few = "min" not in column or len(counts) <= _SHOWN_VALUES
-    return few and 2 * len(counts) <= sum(n for _, n in counts)
+    return few and len(counts) > 1 and 2 * len(counts) <= sum(n for _, n in counts)
 
 
 def _missing(column: Summary) -> str:

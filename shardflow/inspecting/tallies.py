@@ -18,7 +18,7 @@ class Spread:
     def __init__(self, rows: int) -> None:
         self._share, self._rng = MAX_SAMPLE / max(rows, MAX_SAMPLE), np.random.default_rng(0)
         self._sample: list[np.ndarray] = []
-        self._count, self._sum = 0, 0.0
+        self._count, self._sum, self._low, self._high = 0, 0.0, np.inf, -np.inf
 
     def add(self, column: pa.ChunkedArray) -> None:
         values = column.drop_null().to_numpy()
@@ -26,7 +26,7 @@ class Spread:
         if not len(values):
             return
         low, high = values.min().item(), values.max().item()
-        self._low, self._high = (min(self._low, low), max(self._high, high)) if self._count else (low, high)
+        self._low, self._high = min(self._low, low), max(self._high, high)
         self._count, self._sum = self._count + len(values), self._sum + values.sum(dtype=np.float64).item()
         self._sample.append(self._rng.choice(values, int(np.ceil(len(values) * self._share)), replace=False))
 

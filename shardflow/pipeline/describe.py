@@ -11,10 +11,10 @@ import pyarrow.compute as pc
 
 from shardflow.errors import UsageError
 from shardflow.pipeline.indexed_plan import Branch, IndexedPlan
-from shardflow.sample import Item, Kind
+from shardflow.sample import Kind
 from shardflow.stages.chain import Chain, run
 from shardflow.stages.decode import Decode
-from shardflow.stages.fields.pending import requests_in
+from shardflow.stages.fields.pending import Pending, requests_in
 from shardflow.stages.stage import Stage
 from shardflow.stages.views import EachView
 from shardflow.wording import aligned, count, format_size, one_line
@@ -89,21 +89,23 @@ def _try_out(branch: Branch) -> Places:
         for seed in range(_TRIALS):
             item = branch.open(record, notes, False)
             for salted in branch.chain.before_read:
-                warps, steps = _picture_work(item)
+                before = [*requests_in(list(item.values()))]
                 item = run([salted], item, seed)
-                new_warps, new_steps = _picture_work(item)
-                places[id(salted[0])] |= {_FUSED} if new_warps - warps else set()
-                places[id(salted[0])] |= {_AFTER} if new_steps - steps else set()
+                places[id(salted[0])] |= _places(before, [*requests_in(list(item.values()))])
     return places
 
 
-def _picture_work(item: Item) -> tuple[set[Any], set[Any]]:
-    """The warps that the decoders will apply, and the steps that follow them. Pictures speak for the item."""
-    requests = [request for request in requests_in(list(item.values())) if request.size]
-    requests = [request for request in requests if request.field.kind == Kind.PICTURE] or requests
-    warps = {repr(request.warp) for request in requests if request.warp}
-    # Work done frame by frame takes the place of what is stored.
-    return warps, {work for request in requests for work in (id(request.stored), *request.steps)}
+def _places(before: list[Pending], after: list[Pending]) -> set[str]:
+    """Where the work that a stage has added is done. If any of it is fused, pictures speak for the item."""
+    warps, work = [request.warp for request in before], {id(each) for r in before for each in _work(r)}
+    fused = any(request.warp and request.warp not in warps for request in after)
+    judged = [request for request in after if not fused or request.field.kind == Kind.PICTURE]
+    later = any(id(each) not in work for request in judged for each in _work(request))
+    return {place for place, found in [(_FUSED, fused), (_AFTER, later)] if found}
+
+
+def _work(request: Pending) -> tuple[Any, ...]:
+    return request.stored, *request.steps  # work done frame by frame takes the place of what is stored
 
 
 def _brief(stage: Stage) -> str:
