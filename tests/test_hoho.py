@@ -6,8 +6,10 @@ from PIL import Image
 
 import shardflow as sf
 from shardflow.convert import convert
+from shardflow.convert.indexing import index
 from shardflow.errors import BadDataError, UsageError
 from shardflow.recipes import hoho_scenes
+from shardflow.storage import Storage
 from tests.examples import run_examples
 from tests.scenes import (
     IDS,
@@ -198,6 +200,15 @@ def test_a_converted_dataset_is_read_from_s3(tmp_path, s3):
     convert("hoho", source, s3.url, optimize=True, workers=1, storage_options=s3.options)
     entries = list(hoho_scenes(s3.url, split="train", storage_options=s3.options))
     assert comparable(entries) == comparable([plain_entry("a", scene(0))])
+
+
+def test_published_tars_are_read_from_s3_with_an_index_elsewhere(tmp_path, s3):
+    splits = {"train": {"a": scene(0)}, "validation": {"b": scene(1)}}
+    for tar in publish(tmp_path, **splits).rglob("*.tar"):
+        Storage(s3.options).write(f"{s3.url}/{tar.relative_to(tmp_path)}", tar.read_bytes())
+    index(f"{s3.url}/data/*/*.tar", tmp_path / "index", workers=1, storage_options=s3.options)
+    entries = hoho_scenes(s3.url, split="validation", index=tmp_path / "index", storage_options=s3.options)
+    assert comparable(list(entries)) == comparable([plain_entry("b", scene(1))])
 
 
 def test_the_page_runs(tmp_path):

@@ -33,8 +33,9 @@ def test_the_eager_form_agrees_with_the_planned_one(tar, last):
     planned = list(sf.Pipeline(sf.Shards(tar, kinds=KINDS), sf.Decode(), *stages))
     samples = webdataset.SimpleShardList([str(tar)]), webdataset.tarfile_to_samples()
     eager = list(webdataset.DataPipeline(*samples, sf.Decode(kinds=KINDS), *stages))
+    streamed = list(sf.Pipeline(sf.Stream(str(tar), kinds=KINDS), sf.Decode(), *stages))
     assert [item["view_ids"] for item in planned] == [[IDS[0], IDS[1], IDS[3]], IDS[:2]]
-    for one, other in zip(planned, eager, strict=True):
+    for one, other in zip(planned * 2, eager + streamed, strict=True):
         assert all(plain(one[name]) == plain(other[name]) for name in [*VIEWS, "model", "view_ids"])
 
 

@@ -13,7 +13,7 @@ from shardflow.errors import BadDataError, UsageError
 from shardflow.shards import hoho
 from shardflow.shards.grouping import group
 from shardflow.shards.scenes import Place, SceneNames
-from shardflow.shards.tar_reader import entries
+from shardflow.shards.tar_reader import entries, read_member
 from shardflow.shards.writer import Encoded, Sample
 from shardflow.wording import count
 
@@ -30,7 +30,7 @@ class Member(NamedTuple):
     def read(self) -> bytes:
         with open(self.tar, "rb") as file:
             file.seek(self.offset)
-            return file.read(self.size)
+            return read_member(file, self.size, self.offset)
 
 
 def read(source: Path, options: Options) -> Iterator[Deferred]:
