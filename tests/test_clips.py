@@ -149,10 +149,19 @@ def test_temporal_difference_uses_the_sources_neighbours(folder, indices):
     assert torch.equal(clip["video"], difference(read(folder, "run/c", range(17)), indices).float())
 
 
-def test_temporal_difference_is_the_same_on_decoded_frames(folder):
+@pytest.mark.parametrize(
+    "after",
+    [
+        [],
+        [sf.Augment(sf.RandomResizedCrop(16), sf.HorizontalFlip()), sf.StrideSample(2)],
+        [sf.Letterbox(40, 40, fill=(1, 2, 3))],
+        [sf.Views(2, sf.Augment(sf.RandomCrop(9)))],
+    ],
+)
+def test_temporal_difference_is_the_same_on_decoded_frames(folder, after):
     stages = sf.Decode(), sf.Window(3, step=9)
     planned, eager = (
-        list(sf.Pipeline(sf.Shards(folder / "data"), *stages, *barrier, sf.TemporalDifference()))
+        list(sf.Pipeline(sf.Shards(folder / "data"), *stages, *barrier, sf.TemporalDifference(), *after))
         for barrier in ([], [sf.Map(dict)])
     )
     assert plain(planned) == plain(eager)

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import unicodedata
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -59,13 +60,12 @@ class MetadataTable:
         """The rows, and the column that names their samples."""
         options, suffix = self._options, file.suffix.lower()
         keys = [options.settings["join"]] if "join" in options.settings else _KEY_COLUMNS
-        lines = [] if suffix in _NOT_LISTS else read_lines(file)
-        if lines and not _has_header(lines, keys) and label_lists.looks_like_list(lines):
+        lines = [] if suffix in _NOT_LISTS or _has_header(file, keys) else read_lines(file)
+        if lines and label_lists.looks_like_list(lines):
             rows, key, named_split = label_lists.read_list(file, lines, options), "path", True
         elif suffix == ".json" and holds_json_key(file, "annotation"):
             rows, key, named_split = label_lists.read_annotation(file, options), "path", True
         else:
-            del lines
             rows = read_table(file, text=[*keys, *_TEXT_COLUMNS], known=_KNOWN_COLUMNS)
             columns = dict.fromkeys(name for row in rows for name in row)
             key = next((name for name in keys if name in columns), "")
@@ -80,7 +80,9 @@ class MetadataTable:
         return rows, key
 
     def _add(self, file: Path, rows: list[Row], key: str) -> None:
-        for number, row in enumerate(rows, 1):
+        rows.reverse()  # and emptied as it is read, so that each row is held once
+        for number in range(1, len(rows) + 1):
+            row = rows.pop()
             if row.get(key) in (None, ""):
                 self._options.reject(f"row {number} of {file}", f"it has no {key}")
                 continue
@@ -118,8 +120,9 @@ class MetadataTable:
                 row |= {"label": labels[row["label"]], "class_name": row["label"]}
 
 
-def _has_header(lines: list[tuple[int, str]], keys: list[str]) -> bool:
-    cells = [cell.strip('" ') for _, line in lines[:10] for cell in re.split(r"[,;\t|]", line)]
+def _has_header(path: Path, keys: list[str]) -> bool:
+    with path.open(encoding="utf-8-sig", errors="replace") as file:  # reading it in earnest reports bad text
+        cells = [cell.strip('" ') for cell in re.split(r"[,;\t|\n]", "".join(islice(file, 20)))]
     return not set(spellings(cells, keys).values()).isdisjoint(keys)
 
 
@@ -132,4 +135,4 @@ def _name(row: Row, key: str) -> str:
 
 def _as_json(value: Any) -> Any:
     """Parquet also has dates and decimals, which become text."""
-    return value if isinstance(value, str | int | float) else json.loads(json.dumps(value, default=str))
+    return value if isinstance(value, (str, int, float)) else json.loads(json.dumps(value, default=str))

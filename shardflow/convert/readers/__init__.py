@@ -1,6 +1,6 @@
 """One reader for each source format. `shardflow.convert.reader` says how to write one."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
@@ -34,7 +34,7 @@ def read_samples(reader: Reader, source: Path, options: Options) -> Iterable[Sam
     """The reader's samples, joined with the `--metadata` table."""
     of_folders = getattr(reader, "__module__", None) in _FOLDER_READERS
     base = source if source.is_dir() and not options.root else options.root or source.parent
-    read = partial(reader, base if of_folders else source)
+    read: Callable[[Options], Iterable[Sample | Deferred]] = partial(reader, base if of_folders else source)
     if not options.metadata and (not of_folders or base == source):
         return read(options)
     from shardflow.convert.join import join_table  # the table readers are slow to import
