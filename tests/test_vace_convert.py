@@ -156,8 +156,9 @@ ROW = {
     "vace_reference_image": "a b/ref_plate.png",
 }
 ROWS = [ROW | {"prompt": "an arm, lifting", "score": 1}, ROW | {"prompt": "007", "score": 2}]
+PATHS = ",".join(ROW.values())
 TABLES = {
-    "plain.csv": f'{",".join(ROWS[0])}\n{",".join(ROW.values())},"an arm, lifting",1\n{",".join(ROW.values())},007,2\n',
+    "plain.csv": f'{",".join(ROWS[0])}\n{PATHS},"an arm, lifting",1\n{PATHS},007,2\n',
     "excel.csv": "\ufeffVideo;vace_video;vace_reference_image;Prompt;score\r\n\r\n"
     + "".join(f"{';'.join(map(str, row.values()))}\r\n".replace("/", "\\") for row in ROWS),
     "list.json": json.dumps(ROWS, indent=1),
@@ -188,3 +189,19 @@ def test_table_columns_can_be_remapped_and_gated(tmp_path):
     settings = {"target": "clip", "mask": "fg", "caption": "text", "min.score": "0.5"}
     (item,) = converted(table, tmp_path / "out", settings, mask=True, root=tmp_path / "media")
     assert item["prompt"] == "kept" and len(item["vace_video_mask"]) == 9
+
+
+def test_a_still_is_one_frame_and_a_video_as_reference_gives_its_first(tmp_path):
+    bundle = write_bundle(tmp_path / "a")
+    Image.fromarray(still := moving_frames(1, seed=5)[0]).save(tmp_path / "still.png")
+    (tmp_path / "rows.csv").write_text("video,vace_reference_image,prompt\nstill.png,a/target.mp4,\n")
+    (item,) = converted(tmp_path / "rows.csv", tmp_path / "out")
+    assert np.array_equal(pixels(item["video"]), still[None]) and item["prompt"] == ""
+    assert np.array_equal(pixels(item["vace_reference_image"]), read_video(bundle / "target.mp4")[:1])
+
+
+def test_captions_can_come_from_a_joined_table(tmp_path):
+    (write_bundle(tmp_path / "in/window_0") / "caption.txt").unlink()
+    (tmp_path / "captions.csv").write_text("key,prompt\nwindow_0,joined\n")
+    (item,) = converted(tmp_path / "in", tmp_path / "out", metadata=tmp_path / "captions.csv")
+    assert item["prompt"] == "joined"

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from shardflow.convert import convert
+from tests.examples import ROOT
 from tests.launch import agent
 from tests.vace_sources import write_bundles
 
@@ -17,6 +18,7 @@ def test_every_window_is_seen_once_an_epoch_and_a_crash_changes_nothing(tmp_path
 
     convert("vace", write_bundles(tmp_path / "source", [5] * 5), tmp_path / "windows", workers=1)
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
 
     def run(name, output, crash_at=0):
         monkeypatch.setenv("TOY_LOG", str(tmp_path / name))

@@ -10,6 +10,7 @@ from PIL import Image, ImageSequence
 
 from shardflow.codecs import arrays, picture, video
 from shardflow.codecs.registry import format_of, guarded, inflate
+from shardflow.codecs.rgb_image import rgb_image
 from shardflow.convert.optimize.stills import compressed
 from shardflow.errors import BadDataError
 from shardflow.sample import Size
@@ -37,8 +38,8 @@ class Stream(NamedTuple):
     size: Size
 
 
-def open_stream(source: Source, *, still: bool = False) -> Stream:
-    """Files are kept as they are, but for archives and animations, which are split into frames without loss."""
+def open_stream(source: Source) -> Stream:
+    """Files are kept as they are. Only archives and animations are split into frames, without loss."""
     path = source.files[0]
     try:
         extension = format_of(path.name).extension
@@ -46,15 +47,28 @@ def open_stream(source: Source, *, still: bool = False) -> Stream:
             raise BadDataError("it is not a video, a picture, an npy or an npz")
         members: Members = list(source.files)
         if extension == "npz":
-            array = _archived(path, source.array)
-            members = [compressed(frame) for frame in ([array] if still else array)]
-        elif len(source.files) == 1 and extension in picture.EXTENSIONS:
-            members = [path] if still else _animation(path)
-        elif len(source.files) == 1 and not still:
-            members = path
+            members = [compressed(frame) for frame in _archived(path, source.array)]
+        elif len(source.files) == 1:
+            members = _animation(path) if extension in picture.EXTENSIONS else path
         return _measured(members)
     except (OSError, BadDataError) as error:
         raise unreadable(path if len(source.files) == 1 else path.parent, "", error) from None
+
+
+def open_still(source: Source) -> Content:
+    """A picture, an array, or the first frame of a video."""
+    path = source.files[0]
+    extension = format_of(path.name).extension
+    try:
+        if extension in picture.EXTENSIONS or extension == "npy":
+            _measured([path])
+            return path
+        if extension == "npz":
+            return compressed(_archived(path, source.array))
+        data = memoryview(bytes_of(path))
+        return _png(rgb_image(next(video.all_frames(data, video.probe(data)))))
+    except (OSError, BadDataError) as error:
+        raise unreadable(path, "", error) from None
 
 
 def check_aligned(streams: Mapping[str, Stream]) -> None:
@@ -64,13 +78,6 @@ def check_aligned(streams: Mapping[str, Stream]) -> None:
         if stream[1:] != first[1:]:
             own, wanted = (f"{s.frames} frames of {s.size[1]}x{s.size[0]}" for s in (stream, first))
             raise BadDataError(f"{name} has {own}, but {main} has {wanted}")
-
-
-def with_colours(members: Members) -> Members:
-    """Palette pictures as RGB, since an id map would give their indices."""
-    if not isinstance(members, list):
-        return members
-    return [_png(Image.open(_file(each))) if _has_palette(each) else each for each in members]
 
 
 def as_mask(members: Members, *, binary: bool) -> Members:
@@ -125,20 +132,17 @@ def _animation(path: Path) -> list[Content]:
     with Image.open(path) as image:
         if image.format not in ("GIF", "WEBP", "PNG") or not getattr(image, "is_animated", False):
             return [path]
-        return [_png(frame) for frame in ImageSequence.Iterator(image)]
-
-
-def _file(content: Content) -> io.BytesIO:
-    return io.BytesIO(bytes_of(content))
+        return guarded(list, map(_png, ImageSequence.Iterator(image)))
 
 
 def _has_palette(content: Content) -> bool:
-    return extension_of(content).lower() in picture.EXTENSIONS and Image.open(_file(content)).mode == "P"
+    is_picture = extension_of(content).lower() in picture.EXTENSIONS
+    return is_picture and Image.open(io.BytesIO(bytes_of(content))).mode == "P"
 
 
 def _png(image: Image.Image) -> Encoded:
     file = io.BytesIO()
-    guarded(image.convert, "RGBA").convert("RGB").save(file, "PNG")
+    image.convert("RGBA").convert("RGB").save(file, "PNG")
     return Encoded("png", file.getvalue())
 
 

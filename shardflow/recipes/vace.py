@@ -50,8 +50,8 @@ def vace_windows(
 ) -> Pipeline:
     """Items with `prompt`, `_window_name` and lists of 4k+1 RGB PIL images, from `shardflow convert vace`.
 
-    `height` and `width` scale and centre-crop the footage. Each augmentation, from `erode` to `noise`, is off,
-    True for a mild one, or its magnitude. With `train=False` they are all off, and so is shuffling.
+    `height` and `width` scale and centre-crop the footage. Each augmentation, from `erode` to `noise`, is
+    off, True for a mild one, or its magnitude. With `train=False` they are all off, and so is shuffling.
     """
     require((height is None) == (width is None), "give both height and width, or neither.")
     require(_fits(width or 0, height or 0), f"{width}x{height} is not in multiples of 16; try 832x480.")
@@ -71,13 +71,13 @@ def vace_windows(
     kinds = {name: "picture" for name in controls if smooth and name not in (palettes or {})}
 
     stages: list[Stage] = [Decode(), Window(frames, step=step, short=short), CapFrames(max_frames, group=4)]
+    if mask:
+        stages.append(Threshold(MASK, invert=invert_mask))
     if height:
         stages.append(Resize(height, width, crop=True, fields=footage))
     stages.append(Letterbox(fill=255, antialias=False, fields=[REFERENCE]))
     if controls:
         stages.append(Composite(controls, CONTROL, mode=composite, palettes=palettes))
-    if mask:
-        stages.append(Threshold(MASK, invert=invert_mask))
     if train:
         stages += _augmentations(erode, dilate, jitter, dropout, noise)
     if mask:
@@ -108,7 +108,7 @@ def _for_diffsynth(item: Item) -> Item:
     width, height = item["video"][0].size
     require(
         _fits(width, height),
-        f"it is {width}x{height}, but the trainer needs multiples of 16; give vace_windows a height and width.",
+        f"it is {width}x{height}, but the trainer needs multiples of 16; pass height= and width=.",
     )
     if not isinstance(item.get("prompt"), str):
         raise BadDataError("it has no text named prompt")

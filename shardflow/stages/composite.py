@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from shardflow.errors import BadDataError
+from shardflow.errors import BadDataError, UsageError
 from shardflow.sample import FIELDS, RASTERS, Item, Kind
 from shardflow.stages.fields import edits
 from shardflow.stages.fields.framewise import map_frames
@@ -72,7 +72,7 @@ class Composite(Edit):
     def _levels(self, name: str, frame: np.ndarray) -> np.ndarray:
         """uint8, grey or RGB."""
         if (colours := self._colours.get(name)) is not None:
-            require(frame.dtype.kind != "f", f"{name!r} holds {frame.dtype}; a palette needs whole numbers.")
+            require(frame.dtype.kind != "f", f"{name!r} holds floats; a palette needs whole numbers.")
             ids = _grey(name, frame)
             if not 0 <= ids.min() <= ids.max() < colours.shape[1]:
                 raise BadDataError(
@@ -82,11 +82,11 @@ class Composite(Edit):
             frame = colours.take(ids, axis=1)
         elif frame.dtype == np.bool_:
             frame = frame * np.uint8(255)
-        require(
-            frame.dtype == np.uint8 and len(frame) in (1, 3),
-            f"{name!r} holds {len(frame)} channels of {frame.dtype}, which is not an 8-bit grey or RGB picture; "
-            "give it a palette, with a colour for each value.",
-        )
+        if frame.dtype != np.uint8 or len(frame) not in (1, 3):
+            raise UsageError(
+                f"{name!r} holds {len(frame)} channels of {frame.dtype}, and not 8-bit grey or RGB; "
+                "give it a palette, with a colour for each value."
+            )
         return _grey(name, frame)[None] if self.mode == "channels" else frame
 
 

@@ -36,9 +36,8 @@ _COLUMNS = {
     "reference": "vace_reference_image",
     "caption": "prompt",
 }
-# Control is an id map, so that no option of a conversion encodes it with loss.
 _KINDS = {"video": "picture/time", "mask": "id_map/time", "reference": "picture/free"}
-_CONTROL_KIND = "id_map/time"
+_CONTROL_KIND = "id_map/time/rgb"  # not a picture, so that no option of a conversion encodes it with loss
 
 
 @dataclass
@@ -67,7 +66,7 @@ def read(source: Path, options: Options) -> Iterator[Deferred]:
             continue
         kinds = {name: _KINDS.get(name, _CONTROL_KIND) for name in window.sources}
         files = list(dict.fromkeys(path for each in window.sources.values() for path in each.files))
-        build = partial(_build, window.key, window.sources, kinds, getattr(options, "optimize", False))
+        build = partial(_build, window.key, window.sources, kinds, options.optimize)
         yield Deferred(window.key, build, files, kinds, metadata=window.metadata | timing)
 
 
@@ -75,12 +74,10 @@ def _build(key: str, sources: dict[str, Source], kinds: dict[str, str], optimize
     opened = {name: streams.open_stream(each) for name, each in sources.items() if name != "reference"}
     streams.check_aligned(opened)
     fields: dict[str, Any] = {name: stream.members for name, stream in opened.items()}
-    for name in fields.keys() - _KINDS.keys():
-        fields[name] = streams.with_colours(fields[name])
     if "mask" in fields:
         fields["mask"] = streams.as_mask(fields["mask"], binary=optimize)
     if "reference" in sources:
-        fields["reference"] = streams.open_stream(sources["reference"], still=True).members[0]  # type: ignore[index]
+        fields["reference"] = streams.open_still(sources["reference"])
     return Sample(key, fields, {}, kinds)
 
 

@@ -77,7 +77,7 @@ def _sliding(extreme: Callable[..., np.ndarray], values: np.ndarray, radius: int
 
 @dataclass
 class Jitter(_Degrade):
-    """Shift each frame by its own draw of up to `pixels` down and across. The edge fills what is uncovered."""
+    """Shift each frame by its own draw of up to `pixels` down and across. The edge fills the gap."""
 
     pixels: int
 
