@@ -4,8 +4,10 @@ import importlib.util
 import logging
 import multiprocessing
 import os
+import re
 import shutil
 import signal
+import socket
 import tempfile
 import threading
 import time
@@ -40,6 +42,11 @@ def check_pool(workers: int | None, ray: str | None) -> None:
         raise UsageError("--ray takes the address of a running cluster; leave it out to use this machine.")
     if ray and not importlib.util.find_spec("ray"):
         raise UsageError("--ray needs Ray; install it with `pip install 'shardflow[ray]'`.")
+    if ray and (match := re.fullmatch(r"\[?([^/\]]+)\]?:(\d{1,5})", ray)):
+        try:  # Ray itself would keep trying for many minutes
+            socket.create_connection((match[1], int(match[2])), timeout=10).close()
+        except OSError as error:
+            raise UsageError(f"no Ray cluster answers at {ray} ({error}); check the address.") from None
 
 
 def run_tasks(

@@ -1,12 +1,14 @@
 """--ray, on a real cluster of two nodes."""
 
 import signal
+import socket
 import time
 
 import psutil
 import pytest
 
 from shardflow.convert import convert
+from shardflow.errors import UsageError
 from tests.examples import ROOT
 from tests.ray_cluster import kill_tree, ray_cluster  # noqa: F401
 from tests.sources import assert_ended, files_of, numbered_images, run_convert, write_files
@@ -50,6 +52,14 @@ def hanging(cluster, folder, nodes):
         assert driver.poll() is None, driver.communicate()
         time.sleep(0.05)
     return driver, [psutil.Process(int(str(trap.readlink()))) for trap in traps.iterdir()]
+
+
+def test_an_address_without_a_cluster_is_refused_at_once(tmp_path):
+    pytest.importorskip("ray")
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        with pytest.raises(UsageError, match="no Ray cluster answers"):
+            convert("images", tmp_path, tmp_path / "out", ray=f"127.0.0.1:{deaf.getsockname()[1]}")
 
 
 def test_the_launch_script_names_a_bad_file_as_a_local_run_does(cluster, tmp_path):

@@ -69,13 +69,13 @@ class _Encoder:
             packet.duration = int(self._ticks[number + 1] - self._ticks[number])
             yield packet
 
-    def describe(self, original: av.VideoFrame, repainted: av.VideoFrame, aspect: Fraction | None) -> None:
+    def describe(self, original: av.VideoFrame, repainted: av.VideoFrame, source: av.VideoStream) -> None:
         context = self.stream.codec_context
         context.width, context.height = repainted.width, repainted.height
         context.pix_fmt = repainted.format.name
         context.colorspace, context.color_range = repainted.colorspace, repainted.color_range
         context.color_primaries, context.color_trc = original.color_primaries, original.color_trc
-        if aspect:
+        if aspect := source.sample_aspect_ratio:
             context.sample_aspect_ratio = aspect
         if (matrix := original.side_data.get(SideDataType.DISPLAYMATRIX)) is not None:
             self.stream.set_display_matrix(memoryview(matrix).cast("i").tolist())
@@ -99,11 +99,11 @@ def _copy(
             for frame in video.decode(packet):
                 repainted = repaint(frame)
                 if not encoder.count:
-                    encoder.describe(frame, repainted, video.sample_aspect_ratio)
+                    encoder.describe(frame, repainted, video)
                 waiting += encoder.encode(repainted)
         elif packet.size and packet.pts is not None:
             packet.pts = packet.dts = packet.pts - round(start / packet.time_base)
-            packet.stream = copies[packet.stream.index]
+            packet.stream = copies[packet.stream_index]
             waiting.append(packet)
         if encoder.count:
             output.mux(waiting)
