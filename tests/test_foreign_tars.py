@@ -172,8 +172,11 @@ def test_folders_patterns_and_lists_share_one_scan_of_each_tar(tmp_path, scanned
     assert [item["__key__"] for item in items(sf.Shards(tars[::-2]))] == ["0005", "0000", "0001"]
     assert scanned == ["000.tar", "001.tar", "002.tar"]
     assert len(list(tmp_path.iterdir())) == 4
+    os.rename(tars[1], tmp_path / "backup")
     write_tar(Path(tars[1]), photos(range(10, 19)))
     assert (len(sf.Shards(tmp_path)), scanned[3:]) == (12, ["001.tar"])
+    os.rename(tmp_path / "backup", tars[1])
+    assert len(items(sf.Shards(tmp_path))) == 6
 
 
 def test_processes_that_open_together_scan_each_tar_once(tmp_path):

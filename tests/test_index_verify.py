@@ -14,6 +14,7 @@ import shardflow as sf
 from shardflow.convert import Sample, convert
 from shardflow.convert.indexing import index
 from shardflow.convert.verifying import verify
+from shardflow.shards import tar_reader
 from shardflow.storage import Storage
 from tests.datasets import frame_folders, images, npy, picture, plain, videos
 from tests.sources import files_of
@@ -186,6 +187,17 @@ def test_convert_reshards_our_own_datasets_unchanged(dataset, tmp_path):
     assert (len(new.dataset.shards), new.classes) == (1, ["cat", "dog"])
     assert new.dataset.manifest.fields == old.dataset.manifest.fields
     assert plain(items(new, sf.Decode())) == plain(items(old, sf.Decode()))
+
+
+def test_members_too_large_to_hold_are_read_alike(dataset, tmp_path, monkeypatch):
+    expected = plain(items(sf.Shards(dataset), sf.Decode()))
+    monkeypatch.setattr(tar_reader, "_IN_MEMORY_BYTES", 1)
+    shutil.rmtree(dataset / "index")
+    index(dataset, workers=1)
+    assert not verify(dataset, decode=True, workers=1).problems
+    convert("tar", dataset, tmp_path / "out", workers=1)
+    for source in (sf.Shards(tmp_path / "out"), sf.Stream(dataset)):
+        assert plain(items(source, sf.Decode())) == expected
 
 
 def test_convert_stops_at_a_cut_tar_or_lists_it(tmp_path):

@@ -37,8 +37,8 @@ class Stream:
         require_counts("Stream", steps=steps, shuffle_buffer=shuffle_buffer)
         self.storage = Storage(storage_options)
         self.urls: list[str] = []
-        for url in map(os.fspath, [urls] if isinstance(urls, str | os.PathLike) else urls):
-            room = MAX_NAMES - len(self.urls)
+        for given in [urls] if isinstance(urls, str | os.PathLike) else urls:
+            url, room = os.fspath(given), MAX_NAMES - len(self.urls)
             self.urls += expand_braces(url, room) if url.startswith(PIPE) else list_tars(self.storage, url)
         require(self.urls, "Stream got no tars; name one or more.")
         refuse_uncommitted(self.storage, [url for url in self.urls if not url.startswith(PIPE)])

@@ -70,6 +70,7 @@ class StreamPlan:
         self._chain = Chain(stages)
         last = max((at for at, stage in enumerate(self._chain.stages) if stage.shapes_epoch), default=-1)
         self._planning = self._chain.stages[: last + 1]
+        self.chains = [self._chain]
         self.decodes_pictures = bool(self._chain.decoding or self._chain.after_read)
 
     def num_steps(self, epoch: int, world_size: int) -> int | None:
@@ -87,7 +88,7 @@ class StreamPlan:
         # Numbered so that a rank has the same tars for any number of workers, where there are enough.
         reader, readers = share.first * world_size + rank, share.every * world_size
         if steps is None:
-            picks = self._pass(share, reader, readers, 0)
+            picks: Generator[Pick, None, Any] = self._pass(share, reader, readers, 0)
         else:
             picks = self._endless(share, reader, readers)
         with closing(picks):

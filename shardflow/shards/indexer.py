@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -57,30 +58,35 @@ class Indexer:
         return gather(self.storage, self.out, self._receipts(paths), start)
 
     def _update(self, task: Sequence[tuple[str, str | None]]) -> Done:
-        scanned, infos = 0, {}
-        for path, known_id in task:
-            url, index_url = join(self.root, path), join(self.out, index_path(path))
-            stamp, old = self.storage.stamp(url), self._intact(index_url)
-            if schema := schema_of(self.storage, url):
-                infos[path] = json.dumps(schema.info)
-            # A dataset's own index has no stamps, so that it is the same wherever and whenever it is made.
-            own = schema is not None and self.out == self.root
-            if old and "stamp" not in old.notes:
-                known_id = known_id or old.shard.id
-                current = own and old.shard.size == self.storage.size(url)
-            else:
-                current = old is not None and old.notes["stamp"] == stamp
-            if old and current and old.shard.path == path and known_id in (None, old.shard.id):
-                continue
-            shard, data = scan(self.storage, self.root, path, {} if own else {"stamp": stamp})
-            if known_id not in (None, shard.id):  # new checksums would make the damage look right
-                raise BadDataError(
-                    f"{redact(url)} is not as it was converted; restore it, or, to accept it as it is, "
-                    f"delete shardflow.json and the index folder in {redact(self.out)}."
-                )
-            self.storage.write(index_url, data)
-            scanned += 1
-        return Done(scanned, len(task) - scanned, infos)
+        infos, writes = {}, []
+        with ThreadPoolExecutor(len(task)) as writers:  # a tiny tar's time goes into waiting for its write
+            for path, known_id in task:
+                if schema := schema_of(self.storage, join(self.root, path)):
+                    infos[path] = json.dumps(schema.info)
+                if data := self._new_index(path, known_id, own=schema is not None and self.out == self.root):
+                    writes.append(writers.submit(self.storage.write, join(self.out, index_path(path)), data))
+        for write in writes:
+            write.result()
+        return Done(len(writes), len(task) - len(writes), infos)
+
+    def _new_index(self, path: str, known_id: str | None, *, own: bool) -> bytes | None:
+        """None if the old one is right. A dataset's `own` has no stamp, so that its bytes never vary."""
+        url = join(self.root, path)
+        stamp, old = self.storage.stamp(url), self._intact(join(self.out, index_path(path)))
+        if old and "stamp" not in old.notes:
+            known_id = known_id or old.shard.id
+            current = own and old.shard.size == self.storage.size(url)
+        else:
+            current = old is not None and old.notes["stamp"] == stamp
+        if old and current and old.shard.path == path and known_id in (None, old.shard.id):
+            return None
+        shard, data = scan(self.storage, self.root, path, {} if own else {"stamp": stamp})
+        if known_id not in (None, shard.id):  # new checksums would make the damage look right
+            raise BadDataError(
+                f"{redact(url)} is not as it was converted; restore it, or, to accept it as it is, "
+                f"delete shardflow.json and the index folder in {redact(self.out)}."
+            )
+        return data
 
     def _intact(self, index_url: str) -> Receipt | None:
         try:

@@ -4,6 +4,7 @@ import json
 import logging
 import multiprocessing
 import os
+import shutil
 from collections.abc import Sequence
 
 import xxhash
@@ -32,6 +33,7 @@ _log = logging.getLogger("shardflow")
 # Below both of these, starting worker processes takes longer than they save.
 _PARALLEL_BYTES = 256 << 20
 _PARALLEL_TARS = 1000
+_CHOICES = "manifests"
 
 
 def open_dataset(
@@ -104,7 +106,7 @@ def _subset(
 def _from_cache(storage: Storage, root: str, paths: list[str], as_indexed: bool) -> Dataset:
     """The tars of a folder share their index files, and each choice of them has a manifest of its own."""
     home = str(cache_home() / "tars" / _digest([FORMAT_VERSION, os.path.realpath(root)]))
-    choice = join(home, _digest([(path, storage.stamp(join(root, path))) for path in paths]))
+    choice = join(home, f"{_CHOICES}/{_digest([(path, storage.stamp(join(root, path))) for path in paths])}")
     if (manifest := read_manifest(storage, choice)) is None:
         if as_indexed:
             raise UsageError(f"the tars in {root} have no index, or have changed; run `shardflow index`.")
@@ -118,14 +120,19 @@ def _from_cache(storage: Storage, root: str, paths: list[str], as_indexed: bool)
 
 
 def _index(storage: Storage, root: str, paths: list[str], home: str) -> Manifest:
-    from shardflow.shards.indexer import Indexer  # the process pool is slow to import
+    from shardflow.shards.indexer import Done, Indexer  # the process pool is slow to import
 
     size = sum(storage.size(join(root, path)) for path in paths)
     large = size > _PARALLEL_BYTES or len(paths) > _PARALLEL_TARS
     if large:
         _log.warning("indexing %d tars (%.1f GB) in %s, once, into %s", len(paths), size / 1e9, root, home)
     parallel = large and not multiprocessing.current_process().daemon  # which may not have children
-    return Indexer(storage, root, home).run(paths, {}, lambda done: None, workers=None if parallel else 1)
+
+    def forget_others(done: Done) -> None:
+        if done.scanned:  # they may rest on the index files just replaced, and are quick to make again
+            shutil.rmtree(join(home, _CHOICES), ignore_errors=True)
+
+    return Indexer(storage, root, home).run(paths, {}, forget_others, workers=None if parallel else 1)
 
 
 def _digest(value: object) -> str:

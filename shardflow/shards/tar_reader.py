@@ -62,8 +62,8 @@ def entries(file: Any, *, with_data: bool = True) -> Iterator[Entry]:
         if kind in _PAX or kind in _GNU_NAMES:
             if size > _MAX_EXTENSION_BYTES:
                 raise BadDataError(f"a header is larger than the limit of {_MAX_EXTENSION_BYTES >> 20} MiB")
-            data = _read(file, size + -size % BLOCK, position)[:size]
-            extended |= _pax_records(data) if kind in _PAX else {_GNU_NAMES[kind]: _text(data)}
+            text = _read(file, size + -size % BLOCK, position)[:size]
+            extended |= _pax_records(text) if kind in _PAX else {_GNU_NAMES[kind]: _text(text)}
             position += size + -size % BLOCK
             continue
         name = (extended.get(b"path") or _name(header)).decode(errors="surrogateescape")
