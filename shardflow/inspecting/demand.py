@@ -31,7 +31,7 @@ class Demand:
 
     def add(self, name: str, requests: list[Pending]) -> None:
         """The requests are those of one field, for the same stored members."""
-        stored = requests[0].stored
+        stored = getattr(requests[0].stored, "video", requests[0].stored)  # windows may share its decode
         for sources in by_member(list(getattr(stored, "sources", ()))):  # of work done frame by frame
             self.add(name, sources)
         if not isinstance(stored, Pictures | Video):

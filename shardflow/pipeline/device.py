@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from shardflow.pipeline.device_jpeg import decode_batch
 from shardflow.pipeline.executor import Result
 
-Normalization = tuple[
-    Sequence[float] | float, Sequence[float] | float
-]  # mean and deviation, on a 0 to 1 scale
+# The mean and the deviation, on a scale of 0 to 1.
+Normalization = tuple[Sequence[float] | float, Sequence[float] | float]
 
 
 class Transfer:
     def __init__(
-        self, device: torch.device, dtype: torch.dtype | None, normalize: Normalization | None
+        self, device: torch.device, dtype: torch.dtype | None, normalize: Normalization | None, decode: bool
     ) -> None:
-        self.device = device
+        self.device, self.decode = device, decode
         self._dtype = dtype or (torch.float32 if normalize else None)
         self._normalize = normalize or (0.0, 1.0)
 
@@ -34,6 +34,8 @@ class Transfer:
             batch = result.batch
             if self.device.type not in ("cuda", "cpu"):
                 batch = _each_tensor(lambda tensor: tensor.to(self.device), batch)
+            if self.decode:
+                batch = decode_batch(batch, self.device)
             if self._dtype and isinstance(batch, dict):
                 batch = batch | {
                     name: _each_tensor(convert, batch[name]) for name in result.pictures if name in batch

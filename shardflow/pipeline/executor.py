@@ -17,6 +17,7 @@ from threadpoolctl import ThreadpoolController
 
 from shardflow.errors import BadDataError, ShardflowError
 from shardflow.pipeline.batch import Buffers, Empty
+from shardflow.pipeline.device_jpeg import leave_encoded
 from shardflow.pipeline.job import BadSample, Job, Room
 from shardflow.pipeline.plan import Plan, Share
 from shardflow.pipeline.stats import Stats
@@ -35,12 +36,15 @@ class Work:
     collate: Callable[[list[Any]], Any] | None
     replace_bad: bool
     timeout: float
+    decode_on_device: bool = False
 
     def item(self, job: Job, room: Room | None, seconds: dict[str, float], bad: list[BadSample]) -> Any:
         """Finish a job or, under `on_error="replace"`, the first good substitute for it."""
         current, attempt = job, 0
         while True:
             try:
+                if self.decode_on_device:
+                    leave_encoded(current.item)
                 item = current.finish(room, seconds)
                 job.pictures = current.pictures
                 return item

@@ -13,9 +13,11 @@ from shardflow.order.permutation import derive
 from shardflow.order.runs import lane_count
 from shardflow.pipeline.item_table import build_item_table
 from shardflow.pipeline.job import Job
+from shardflow.pipeline.plain_job import MAX_BYTES, PlainJob, Readers, plain_readers
 from shardflow.pipeline.plan import Batching, Share
 from shardflow.pipeline.reading import Origin, read_ahead, request
 from shardflow.pipeline.shards import Shards
+from shardflow.pipeline.sharing import share_decodes
 from shardflow.sample import NOTES, PADDING, SOURCE, Item
 from shardflow.shards.record import Record
 from shardflow.stages.chain import Chain
@@ -27,6 +29,7 @@ from shardflow.storage import Storage, is_local
 _SMALL_SAMPLE_BYTES = 256 << 10
 _RUN_LENGTH = 24
 
+_KNOWN_LAYOUTS = 1024
 _CHUNK_ITEMS = 1024  # planned at a time
 _CHUNK_BYTES = 2 << 30  # of samples, whose records are about a hundredth of that
 
@@ -49,6 +52,24 @@ class Branch:
             raise UsageError(f"{self.source!r} gives no items: {cause}.")
         small = self.dataset.sample_bytes <= _SMALL_SAMPLE_BYTES and not self.items.has_windows
         self.run_length = _RUN_LENGTH if small else 1
+        self.has_stages = bool(self.chain.before_read or self.chain.after_read or self.name is not None)
+        self._readers: dict[str, Readers | None] = {}
+
+    def plain_job(self, seed: int, origin: Origin, padding: bool) -> PlainJob | None:
+        record = origin.record
+        start, stop = span = record.span
+        if stop - start > MAX_BYTES:
+            return None
+        if record.suffixes not in self._readers:
+            self._readers = self._readers if len(self._readers) < _KNOWN_LAYOUTS else {}
+            self._readers[record.suffixes] = plain_readers(
+                self.source.layout, self.chain.decoding, record.suffixes
+            )
+        if not (readers := self._readers.get(record.suffixes)):
+            return None
+        job = PlainJob(self.chain, self.dataset.url(origin.shard), record.key, seed, origin)
+        job.spans, job.readers, job.padding, job.open_item = [span], readers, padding, self.open
+        return job
 
     def open(self, record: Record, notes: dict[str, Any], padding: bool) -> Item:
         item = open_item(record, self.source.layout, self.chain.decoding, self.source.fps)
@@ -69,6 +90,7 @@ class IndexedPlan:
     ) -> None:
         self._feeds, self._batching, self._mixing = feeds, batching, (weights, epoch_size)
         self.branches = [Branch(feed) for feed in feeds]
+        self.chains = [branch.chain for branch in self.branches]
         self._shapes = list(dict.fromkeys(shape for branch in self.branches for shape in branch.chain.shapes))
         sizes = [sum(branch.items.sizes) for branch in self.branches]
         self.quotas = apportion(epoch_size or sum(sizes), weights or sizes)
@@ -127,13 +149,15 @@ class IndexedPlan:
         epoch = self.epoch(share.epoch, world_size)
         per_step = self._batching.global_batch(world_size) // world_size
         most = min(_CHUNK_ITEMS, _CHUNK_BYTES / max(branch.dataset.sample_bytes for branch in self.branches))
+        has_windows = any(branch.items.has_windows for branch in self.branches)
         remaining, items = range(share.first, epoch.steps, share.every), most / 16
         while remaining:
             count, items = max(int(items // per_step), 1), min(items * 2, most)
             picks, remaining = epoch.picks(np.array(remaining[:count]), rank, world_size), remaining[count:]
             jobs = self.jobs(*picks[1:])
             for size in picks.step_sizes.tolist():
-                yield list(islice(jobs, size))
+                step = list(islice(jobs, size))
+                yield share_decodes(step) if has_windows else step
 
     def jobs(
         self,
@@ -158,6 +182,9 @@ class IndexedPlan:
             shard, record = next(records[source])
             seed = derive(self._batching.seed, cycle, source, sample, window)
             origin = Origin(branch.dataset, shard, record, source, bucket, sample, cycle)
+            if not branch.has_stages and (plain := branch.plain_job(seed, origin, padded)):
+                yield plain
+                continue
             job = Job(branch.chain, branch.dataset.url(shard), record.key, seed, origin)
             shape = self._shapes[bucket]
             notes = {"sample": sample, "window": (window, windows), "bucket": shape, "epoch": cycle}

@@ -2,13 +2,14 @@
 
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from shardflow.errors import UsageError
+from shardflow.errors import ShardflowError, UsageError
 from shardflow.pipeline.bad_samples import BadSamples
 from shardflow.pipeline.batch import pinned_memory, plain_memory, shared_memory
 from shardflow.pipeline.cursor import Cursor
@@ -17,6 +18,7 @@ from shardflow.pipeline.executor import Result, Work, execute
 from shardflow.pipeline.job import BadSample
 from shardflow.pipeline.pipeline import Pipeline, deliver
 from shardflow.pipeline.plan import Share
+from shardflow.pipeline.sizing import default_workers
 from shardflow.pipeline.stats import Stats
 from shardflow.stages.stage import require, require_counts
 
@@ -27,6 +29,7 @@ class Loader:
     `threads` decode in each of `workers` processes, or in this one if that is 0; by default they fill this
     rank's cores. Use workers when a `Map` spends its time in Python. With `dtype` or `normalize`, pictures
     reach `device` as uint8, and there become floats from 0 to 1, less the mean and over the deviation.
+    `decode_on_device` has `device` decode, resize and augment JPEG pictures.
     """
 
     def __init__(
@@ -34,24 +37,34 @@ class Loader:
         pipeline: Pipeline,
         *,
         threads: int | None = None,
-        workers: int = 0,
+        workers: int | None = None,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
         normalize: Normalization | None = None,
+        decode_on_device: bool = False,
     ) -> None:
         require(
             isinstance(pipeline, Pipeline), f"Loader takes a Pipeline, and got a {type(pipeline).__name__}."
         )
-        require(workers >= 0, f"workers={workers}; give 0 or more.")
+        require(workers is None or workers >= 0, f"workers={workers}; give 0 or more.")
         require(
             dtype is None or dtype.is_floating_point,
             f"dtype={dtype}; pictures are uint8 unless it is a float.",
         )
         require_counts("Loader", threads=threads)
+        work = pipeline.work
+        needs_pixels = work.collate or any(chain.after_read for chain in work.plan.chains)
+        require(
+            not decode_on_device or not (workers or needs_pixels),
+            "with decode_on_device, pictures have no pixels until the batch is made; "
+            "leave out workers, collate, Map and torchvision's transforms.",
+        )
+        if workers is None:
+            workers = 0 if threads or decode_on_device else default_workers(work, pipeline.threads())
         self.pipeline, self.workers = pipeline, workers
         self.threads = threads or pipeline.threads(max(workers, 1))
         self.stats = Stats()
-        self._transfer = Transfer(_resolved(device), dtype, normalize)
+        self._transfer = Transfer(_resolved(device), dtype, normalize, decode_on_device)
         self._bad = BadSamples(pipeline.max_errors)
         self._cursor = Cursor(*pipeline.cursor.upcoming)
         pipeline.followers.add(self._cursor)
@@ -98,7 +111,8 @@ class Loader:
     def _batches(self) -> Iterator[Any]:
         # Begun again, since Lightning names the epoch after calling iter().
         share = Share(*self._cursor.begin(), 1, self.pipeline.topology)
-        work, on_gpu = self.pipeline.work, self._transfer.device.type == "cuda"
+        work = replace(self.pipeline.work, decode_on_device=self._transfer.decode)
+        on_gpu = self._transfer.device.type == "cuda"
         if self.workers:
             results = _from_workers(_WorkerShares(work, share, self.threads), self.workers, on_gpu)
         else:
@@ -125,11 +139,14 @@ class _WorkerShares(IterableDataset):
     def __init__(self, work: Work, share: Share, threads: int) -> None:
         self._work, self._share, self._threads = work, share, threads
 
-    def __iter__(self) -> Iterator[Result]:
+    def __iter__(self) -> Iterator[Result | ShardflowError]:
         worker = get_worker_info()
         assert worker is not None
         share = self._share._replace(first=self._share.first + worker.id, every=worker.num_workers)
-        return execute(self._work, share, self._threads, shared_memory)
+        try:
+            yield from execute(self._work, share, self._threads, shared_memory)
+        except ShardflowError as error:
+            yield error  # DataLoader would bury its message in a traceback
 
 
 def _unchanged(result: Any) -> Any:
@@ -137,7 +154,7 @@ def _unchanged(result: Any) -> Any:
 
 
 def _from_workers(shares: _WorkerShares, workers: int, pin: bool) -> Generator[Result]:
-    yield from DataLoader(
+    results = DataLoader(
         shares,
         batch_size=None,
         num_workers=workers,
@@ -146,3 +163,8 @@ def _from_workers(shares: _WorkerShares, workers: int, pin: bool) -> Generator[R
         prefetch_factor=1,  # each worker's executor runs ahead as well
         generator=torch.Generator(),  # or it would draw the workers' seeds from the trainer's
     )
+    for result in results:
+        if isinstance(result, ShardflowError):
+            raise result
+        yield result
+        del result

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from shardflow.errors import UsageError
 from shardflow.pipeline.job import Job
 from shardflow.pipeline.topology import Topology
+from shardflow.stages.chain import Chain
 from shardflow.storage import Storage
 
 
@@ -44,6 +45,9 @@ class Share(NamedTuple):
 class Plan(Protocol):
     @property
     def storages(self) -> Sequence[Storage]: ...
+
+    @property
+    def chains(self) -> Sequence[Chain]: ...
 
     @property
     def decodes_pictures(self) -> bool:

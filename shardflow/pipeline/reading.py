@@ -29,25 +29,31 @@ class Origin(NamedTuple):
 
 def request(jobs: list[Job], *, together: bool) -> list[Job]:
     """Start reading for these jobs. `together`, those in one remote shard share requests where they can."""
-    groups: dict[object, list[Job]] = {}
+    groups: dict[str, list[Job]] = {}
     for job in jobs:
-        if job.spans:
-            groups.setdefault(job.url if together and not is_local(job.url) else job, []).append(job)
+        if together and job.spans and not is_local(job.url):
+            groups.setdefault(job.url, []).append(job)
+        else:
+            _request_alone(job)
     for group in groups.values():
-        _request(group)
+        _request_together(group)
     return jobs
 
 
-def _request(jobs: list[Job]) -> None:
+def _request_alone(job: Job) -> None:
+    dataset, shard, record = job.origin[:3]
+    storage, version, spans = dataset.storage, dataset.shards[shard].id, job.spans
+    whole = record.span if storage.cache else None
+    for start, stop in merge_ranges(spans, gap=_GAP_BYTES, limit=_REQUEST_BYTES) if spans[1:] else spans:
+        job.requests.append((start, storage.fetch(job.url, start, stop, version=version, whole=whole)))
+
+
+def _request_together(jobs: list[Job]) -> None:
+    if len(jobs) == 1:
+        return _request_alone(jobs[0])
     first: Origin = jobs[0].origin
     storage, url, version = first.dataset.storage, jobs[0].url, first.dataset.shards[first.shard].id
     ranges = merge_ranges([span for job in jobs for span in job.spans], gap=_GAP_BYTES, limit=_REQUEST_BYTES)
-    if len(jobs) == 1:
-        whole = first.record.span if storage.cache else None
-        jobs[0].requests = [
-            (span[0], storage.fetch(url, *span, version=version, whole=whole)) for span in ranges
-        ]
-        return
     starts = [start for start, _ in ranges]
     needs = [sorted({bisect_right(starts, start) - 1 for start, _ in job.spans}) for job in jobs]
     wholes = list(ranges)  # what a cache keeps, so that other frames of these samples need no request

@@ -14,7 +14,7 @@ from shardflow.codecs.registry import INDICES, format_of, guarded, inflate
 from shardflow.errors import BadDataError
 from shardflow.sample import Span
 
-_MEMBER = struct.Struct("<QQQII")
+MEMBER = struct.Struct("<QQQII")
 _MEMBERS = np.dtype(
     [("offset", "<u8"), ("size", "<u8"), ("checksum", "<u8"), ("height", "<u4"), ("width", "<u4")]
 )
@@ -90,7 +90,7 @@ class Record(NamedTuple):
         return cls(
             key,
             "/".join(member.suffix for _, member in members),
-            b"".join(_MEMBER.pack(offset, *member[1:5]) for offset, member in members),
+            b"".join(MEMBER.pack(offset, *member[1:5]) for offset, member in members),
             {at: member.details for at, (_, member) in enumerate(members) if member.details is not None},
             fps,
         )
@@ -100,10 +100,11 @@ class Record(NamedTuple):
 
     @classmethod
     def unpack(cls, packed: bytes) -> Self:
-        return cls(*msgpack.unpackb(packed, strict_map_key=False, unicode_errors="surrogateescape"))
+        values = msgpack.unpackb(packed, strict_map_key=False, unicode_errors="surrogateescape")
+        return tuple.__new__(cls, values)
 
     def member(self, position: int) -> Member:
-        return tuple.__new__(Member, _MEMBER.unpack_from(self.table, position * _MEMBER.size))
+        return tuple.__new__(Member, MEMBER.unpack_from(self.table, position * MEMBER.size))
 
     @property
     def members(self) -> np.ndarray:
@@ -112,7 +113,8 @@ class Record(NamedTuple):
     @property
     def span(self) -> Span:
         """From the first member to the last. Members are listed in the order of their offsets."""
-        return self.member(0).offset, self.member(-1).span[1]
+        last, size, _, _, _ = MEMBER.unpack_from(self.table, -MEMBER.size)
+        return int.from_bytes(self.table[:8], "little"), last + size
 
     def detail(self, position: int) -> Any:
         detail = self.details.get(position)

@@ -50,7 +50,11 @@ class Affine(NamedTuple):
             inside = (x >= 0) & (x < width) & (y >= 0) & (y < height)
             nearest = values.numpy()[..., y.astype(int).clip(0, height - 1), x.astype(int).clip(0, width - 1)]
             return torch.from_numpy(np.ascontiguousarray(np.where(inside, nearest, nearest.dtype.type(0))))
-        grid = torch.from_numpy(np.stack([2 * x / width - 1, 2 * y / height - 1], axis=-1)).float()
+        grid = (
+            torch.from_numpy(np.stack([2 * x / width - 1, 2 * y / height - 1], axis=-1))
+            .float()
+            .to(values.device)
+        )
         planes = values.reshape(1, -1, height, width).float() - self.fill
         moved = functional.grid_sample(planes, grid[None], align_corners=False) + self.fill
         return (

@@ -20,7 +20,7 @@ from shardflow.stages.fields.warp import Warp
 
 # A reduced JPEG keeps this much more resolution than the result needs. With less, fine detail
 # would differ visibly from that of a full decode and resize.
-_HEADROOM = 1.25
+_HEADROOM = 1.35
 
 Decoded = Iterator[tuple[int, np.ndarray, int]]  # frame number, [C, H, W], and by what factor it is reduced
 
@@ -104,20 +104,22 @@ class Frames(ABC):
         self, wanted: list[int], read: Read, kind: Kind, warps: list[Warp], packed: bool = False
     ) -> Decoded: ...
 
-    def _indices(self, request: Pending) -> Sequence[int]:
+    def indices(self, request: Pending) -> Sequence[int]:
         return range(self.frames) if request.indices is None else request.indices.tolist()
 
+    def _warps(self, requests: Sequence[Pending]) -> list[Warp]:
+        return [request.warp or Warp.resize(self.size, self.size) for request in requests]
+
     def wanted(self, requests: Sequence[Pending]) -> list[int]:
-        return sorted({index for request in requests for index in self._indices(request)})
+        return sorted({index for request in requests for index in self.indices(request)})
 
     def load(self, requests: Sequence[Pending], read: Read, allocate: Allocate | None) -> list[Any]:
-        field = requests[0].field
-        warps = [request.warp or Warp.resize(self.size, self.size) for request in requests]
+        field, warps = requests[0].field, self._warps(requests)
         if all(request.as_stored for request in requests):
             return [_tensor(next(self._decode([0], read, field.kind, warps))[1], True)] * len(requests)
         uses: dict[int, list[tuple[int, int]]] = {}
         for number, request in enumerate(requests):
-            for position, index in enumerate(self._indices(request)):
+            for position, index in enumerate(self.indices(request)):
                 uses.setdefault(index, []).append((number, position))
         outs: list[np.ndarray] = []
         for index, pixels, reduction in self._decode(sorted(uses), read, field.kind, warps):
@@ -132,8 +134,8 @@ class Frames(ABC):
 
     def stream(self, request: Pending, read: Read, packed: bool) -> Iterator[np.ndarray]:
         """The frames of a request whose indices ascend, each as [C, H, W] in the decoder's own layout."""
-        kind, warp, uses = request.field.kind, request.warp, Counter(self._indices(request))
-        warps = [warp or Warp.resize(self.size, self.size)]
+        kind, warp, uses = request.field.kind, request.warp, Counter(self.indices(request))
+        warps = self._warps([request])
         for index, pixels, reduction in self._decode(list(uses), read, kind, warps, packed and not warp):
             if warp:
                 warp.paint(pixels, frame := np.empty((3, *warp.canvas), np.uint8), reduction)
@@ -144,7 +146,7 @@ class Frames(ABC):
     def _room(
         self, request: Pending, warp: Warp, pixels: np.ndarray, allocate: Allocate | None
     ) -> np.ndarray:
-        frames = (len(self._indices(request)),) if request.field.axis else ()
+        frames = (len(self.indices(request)),) if request.field.axis else ()
         if request.field.kind != Kind.PICTURE:
             return np.empty((*frames, len(pixels), *warp.canvas), _computable(pixels.dtype))
         shape = (*frames, 3, *warp.canvas)
@@ -164,6 +166,10 @@ class Pictures(Frames):
         member = self._members[index]
         return member if isinstance(member, Member) else Member(*member.item())
 
+    def file(self, index: int, read: Read) -> bytes | memoryview:
+        member = self._member(index)
+        return inflate(member.checked(read(*member.span)), self._compression)
+
     def spans(self, requests: Sequence[Pending]) -> list[Span]:
         return [self._member(index).span for index in self.wanted(requests)]
 
@@ -173,8 +179,7 @@ class Pictures(Frames):
         reduction = min(map(reduction_for, warps))
         rows = max(warp.box.top + warp.box.height for warp in warps)
         for index in wanted:
-            member = self._member(index)
-            data = inflate(member.checked(read(*member.span)), self._compression)
+            data = self.file(index, read)
             if kind == Kind.PICTURE:
                 pixels, reduced = picture.decode_rgb(data, reduction=reduction, rows=rows)
             else:
@@ -212,8 +217,16 @@ class Video(Frames):
             chunks: list[Any] = [whole[start:stop] for start, stop in ranges or [(0, len(whole))]]
         else:
             chunks = [read(member.offset + start, member.offset + stop) for start, stop in ranges]
-        size = warps[0].size
-        scalable = size != self.size and all(w.keeps_whole and w.antialias and w.size == size for w in warps)
-        decoded = video.decode(self.table, frames, chunks, size if scalable else None, packed=packed)
-        for index, pixels in decoded:
+        for index, pixels in video.decode(self.table, frames, chunks, self._scaled(warps), packed=packed):
             yield index, pixels, 1
+
+    def _scaled(self, warps: list[Warp]) -> Size | None:
+        """The size that the colour conversion can scale to, if one suits every warp."""
+        size = warps[0].size
+        suits = size != self.size and all(w.keeps_whole and w.antialias and w.size == size for w in warps)
+        return size if suits else None
+
+    def decode_key(self, requests: Sequence[Pending]) -> tuple[int, Size | None]:
+        """Requests with one key start at one entry point, and give the same pixels together as apart."""
+        entry = self.table.entry_frames.searchsorted(min(self.wanted(requests), default=0), "right")
+        return int(entry), self._scaled(self._warps(requests))

@@ -101,6 +101,8 @@ class Warp(NamedTuple):
         return np.array([[-x[0], 0, self.canvas[1] - x[2]] if self.flip else x, y, [0, 0, 1]])
 
     def raster(self, values: torch.Tensor, kind: Kind) -> torch.Tensor:
+        if not values.is_cpu:
+            return self.with_torch(values)
         pixels = values.numpy()
         out = np.empty((*pixels.shape[:-2], *self.canvas), pixels.dtype)
         if kind == Kind.PICTURE:
@@ -110,6 +112,16 @@ class Warp(NamedTuple):
             self._place(self._nearest(pixels), out, 0)
         return torch.from_numpy(out)
 
+    def with_torch(self, pictures: torch.Tensor) -> torch.Tensor:
+        """For uint8 [..., 3, H, W] on any device. Only the CPU can resize integers."""
+        top, left, height, width = self.box
+        cut = pictures[..., top : top + height, left : left + width].reshape(-1, 3, height, width).float()
+        resized = functional.interpolate(cut, self.size, mode="bilinear", antialias=self.antialias)
+        (top, left), fill = self.offset, resized.new_tensor(self.fill).reshape(-1, 1, 1)
+        margins = left, self.canvas[1] - left - self.size[1], top, self.canvas[0] - top - self.size[0]
+        placed = (functional.pad(resized - fill, margins) + fill).round_().to(torch.uint8)
+        return (placed.flip(-1) if self.flip else placed).reshape(*pictures.shape[:-2], *self.canvas)
+
     def paint(self, pixels: np.ndarray, out: np.ndarray, reduction: int = 1) -> None:
         """Warp one [C, H, W] picture into `out`. The decoder may have reduced it, or resized it already."""
         if not (self.keeps_whole and pixels.shape[1:] == self.size):
@@ -117,7 +129,7 @@ class Warp(NamedTuple):
             rows = slice(top // reduction, -(-(top + height) // reduction))
             columns = slice(left // reduction, -(-(left + width) // reduction))
             pixels = self._resample(pixels[:, rows, columns], reduction)
-        self._place(pixels[: len(out)], out, self.fill)
+        self._place(pixels, out, self.fill)
 
     def _resample(self, pixels: np.ndarray, reduction: int) -> np.ndarray:
         channels, height, width = pixels.shape
@@ -154,7 +166,7 @@ class Warp(NamedTuple):
         if self.flip:
             out = out[..., ::-1]
         if self._fills_canvas:
-            out[...] = content
+            _copy(content, out)
             return
         (top, left), (height, width) = self.offset, self.canvas
         y0, y1 = (min(max(edge, 0), height) for edge in (top, top + self.size[0]))
@@ -164,7 +176,23 @@ class Warp(NamedTuple):
             if border.size:
                 border[...] = colour
         if y0 < y1 and x0 < x1:
-            out[..., y0:y1, x0:x1] = content[..., y0 - top : y1 - top, x0 - left : x1 - left]
+            _copy(content[..., y0 - top : y1 - top, x0 - left : x1 - left], out[..., y0:y1, x0:x1])
+
+
+def _copy(content: np.ndarray, out: np.ndarray) -> None:
+    """Drops a decoder's unused fourth channel."""
+    if content.shape != out.shape:
+        _, height, width = content.shape
+        if content.strides == (1, 4 * width, 4) and out.strides[2] == 1:
+            # NumPy narrows words three times as fast as it gathers bytes. A word starts at each channel, so
+            # the last row's would end outside the array.
+            words = np.ndarray(
+                (len(out), height - 1, width), "<u4", content.transpose(1, 2, 0), 0, content.strides
+            )
+            np.copyto(out[:, :-1], words, "unsafe")
+            content, out = content[:, -1:], out[:, -1:]
+        content = content[: len(out)]
+    out[...] = content
 
 
 def move_coordinates(values: torch.Tensor, kind: Kind, matrix: np.ndarray, canvas: Size) -> torch.Tensor:
