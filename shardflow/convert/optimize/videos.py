@@ -116,7 +116,7 @@ def recode_maps(
     if size != table.size:
         return _lossless(data, table, size, smooth=False)
     with open_container(data) as container:
-        if container.streams[table.stream].format.name.startswith("yuv"):  # type: ignore[attr-defined]
+        if container.streams[table.stream].codec_context.pix_fmt.startswith("yuv"):  # type: ignore
             return None  # its exact RGB would be many times larger
     quicker = _lossless(data, table, size, smooth=False)
     return quicker if len(quicker.data) <= MAX_GROWTH * len(data) else None
