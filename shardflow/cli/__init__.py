@@ -9,9 +9,7 @@ import typer
 from shardflow.errors import ShardflowError
 
 # Each is the function `shardflow.cli.<name>.<name>`.
-COMMANDS = [
-    "convert",
-]
+COMMANDS = ["demo", "convert", "index", "info", "verify", "preview", "profile"]
 
 
 def make_app() -> typer.Typer:
