@@ -90,7 +90,7 @@ def test_youtube_vis(tmp_path):
     del document["video_np_pairs"]
     for number, annotation in enumerate(document["annotations"]):
         del annotation["bboxes"]
-        annotation["video_id"] = "0"
+        annotation |= {"video_id": "0", "iscrowd": 0.0}
         for frame, mask in enumerate(annotation["segmentations"]):
             if mask:
                 edges = np.flatnonzero(np.diff(ellipse(number, frame).T.ravel(), prepend=0, append=2))
@@ -154,6 +154,8 @@ def test_files_that_cannot_be_used(tmp_path):
     (tmp_path / "cut.json").write_text(json.dumps(document)[:-9])
     with pytest.raises(sf.UsageError, match="truncated"):
         convert("ytvis", tmp_path / "cut.json", tmp_path / "c")
+    with pytest.raises(sf.UsageError, match="at 'NaN"):
+        converted(document | {"version": float("nan")}, tmp_path, "d")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

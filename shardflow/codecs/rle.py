@@ -38,6 +38,10 @@ class Mask:
     def __repr__(self) -> str:
         return f"Mask({self.size[1]}x{self.size[0]})"
 
+    @property
+    def stored_area(self) -> int:
+        return int(coco.area({"size": self.stored_size, "counts": self.counts}))
+
     def resampled(self, rows: np.ndarray, columns: np.ndarray) -> Self:
         """The mask made of these rows and columns of this one. -1 gives an empty row or column."""
         size = len(rows), len(columns)
@@ -130,10 +134,11 @@ def from_segmentation(segmentation: Any, size: Size) -> Mask | None:
     try:
         if isinstance(segmentation, list):
             return _from_polygons(segmentation, size)
-        counts, (height, width) = segmentation["counts"], segmentation.get("size", size)
+        counts, (height, width) = segmentation["counts"], map(int, segmentation.get("size", size))
         if (height, width) != size:
             raise BadDataError(f"a mask is {width}x{height}, but its picture is {size[1]}x{size[0]}")
         if isinstance(counts, list):
+            counts = [*map(int, counts)]
             if min(counts, default=0) < 0 or sum(counts) != height * width:
                 raise BadDataError(f"a mask's runs do not add up to its size of {width}x{height}")
             return Mask.of(coco.frPyObjects({"counts": counts, "size": size}, *size))

@@ -85,7 +85,8 @@ def video_grounding(
     )
     schema = source.layout.schema or {}
     if not masks:
-        source = Shards(url, **source_options | {"fields": [name for name in schema if name != "masks"]})
+        source_options["fields"] = [name for name in schema if name != "masks"]
+        source = Shards(url, **source_options)
     still = "image" in schema
     require(still or not tile, f"tile=True repeats a still, but {source!r} holds videos.")
     negatives = negatives or ("all" if still else "listed")
@@ -107,6 +108,7 @@ def video_grounding(
         f"over max_masklets={max_masklets}": pc.field("num_masklets") > max_masklets,
     }
     skipped = _count_skipped(source, limits)
+    options.setdefault("shuffle", train)
     pipeline = GroundingPipeline(
         source,
         Filter(~reduce(or_, limits.values())),
@@ -119,7 +121,7 @@ def video_grounding(
         *([Tile(frames)] if tile else []),
         queries,
         ToDatapoint(train=train, normalized=bool(size), transforms=list(transforms)),
-        **{"shuffle": train} | options,
+        **options,
     )
     # SAM 3's transforms take turns within a process, so they need several.
     default_workers = min(own_cores(), _MOST_WORKERS) if transforms else 0

@@ -23,7 +23,7 @@ from shardflow.recipes import video_grounding
 from shardflow.stages.grounding import datapoint as ours
 from tests.grounding_files import add_prompts, converted, overlap, stills, veval
 
-COLLATE = partial(collate_fn_api, dict_key="all", with_seg_masks=True)
+COLLATE = partial(collate_fn_api, dict_key="all", with_seg_masks=True, input_points_embedding_dim=3)
 
 
 def transforms(size, *geometry):

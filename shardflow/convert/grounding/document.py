@@ -5,6 +5,7 @@ its bytes, and each is parsed when its turn comes.
 """
 
 import json
+import re
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -69,7 +70,7 @@ class Pair(Prompted):
 class Annotation(Struct):
     category_id: Id
     id: Id | None = None
-    iscrowd: bool | None = None
+    iscrowd: bool | float | None = None
     bbox: list[float] | None = None
     segmentation: Any = None
     bboxes: list[list[float] | None] | None = None
@@ -91,7 +92,9 @@ def parse(data: bytes | Raw, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(data, type=kind, strict=False)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise BadDataError(str(error)) from None
+        place = re.search(r"\(byte (\d+)\)", str(error))
+        found = place and bytes(memoryview(data)[int(place[1]) : int(place[1]) + 20]).decode(errors="replace")
+        raise BadDataError(f"{error}, at {found!r}" if found else str(error)) from None
 
 
 def read_document(path: Path) -> Document:

@@ -1,8 +1,10 @@
 """A sample's frames, as files or inside a video, and the way from annotated pixels to upright ones."""
 
 import io
+import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +21,7 @@ from shardflow.shards.writer import Content, Encoded, bytes_of, unreadable
 Frame = tuple[str, int | None]  # a file, and the frame's number if that is a video
 
 _IN_VIDEO = re.compile(r"(.+\.(\w+))@([0-9]+)")
+_PNG_BYTES = 1 << 20
 
 
 class Turn(NamedTuple):
@@ -90,7 +93,7 @@ def open_footage(root: Path, frames: Sequence[Frame], *, still: bool) -> Footage
             numbers.setdefault(name, []).append(number)
     tables = {name: _table(root / name, max(wanted)) for name, wanted in numbers.items()}
     first = frames[0][0]
-    if not still and len(set(numbers.get(first, ()))) == len(frames):
+    if _keeps_video(frames, still):
         return Footage(root / first, tables[first].size, 1, tables[first].num_frames, numbers[first])
     extracted = {name: _extract(root / name, tables[name], wanted) for name, wanted in numbers.items()}
     contents: list[Content] = [root / name if at is None else extracted[name][at] for name, at in frames]
@@ -102,6 +105,19 @@ def open_footage(root: Path, frames: Sequence[Frame], *, still: bool) -> Footage
             )
             raise BadDataError("{} is {}, but the first frame is {}".format(name, *both))
     return Footage(contents, *shapes[0], len(frames), list(range(len(frames))))
+
+
+def stored_bytes(root: Path, frames: Sequence[Frame], *, still: bool) -> int:
+    """Roughly what `open_footage` will give, without opening anything."""
+    files = [frames[0][0]] if _keeps_video(frames, still) else [name for name, at in frames if at is None]
+    extracted = 0 if _keeps_video(frames, still) else len(frames) - len(files)
+    with suppress(OSError):  # the driver reports a missing file
+        return extracted * _PNG_BYTES + sum(os.path.getsize(root / name) for name in files)
+    return 0
+
+
+def _keeps_video(frames: Sequence[Frame], still: bool) -> bool:
+    return not still and len({at for name, at in frames if name == frames[0][0]} - {None}) == len(frames)
 
 
 def _shown(size: Size) -> str:

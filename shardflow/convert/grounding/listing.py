@@ -18,7 +18,7 @@ from shardflow.convert.grounding.document import (
     plain_id,
     read_document,
 )
-from shardflow.convert.grounding.footage import split_frame
+from shardflow.convert.grounding.footage import split_frame, stored_bytes
 from shardflow.convert.reader import Deferred, Options
 from shardflow.errors import BadDataError, UsageError
 
@@ -59,11 +59,12 @@ def read_annotated(source: Path, options: Options, *, still: bool) -> Iterator[D
         seen.add(own)
         parts = [[*map(bytes, groups.pop(own, ()))] for groups in (annotations_of, pairs_of)]
         used = {plain_id(parse(part, Link).category_id) for group in parts for part in group}
-        own_names = {category: name for category in sorted(used, key=str) if (name := names.get(category))}
+        own_names = {category: names[category] for category in sorted(used & names.keys(), key=str)}
         listed = Listed(
             bytes(raw), parts[0], parts[1], own_names, root, frames, still, annotated, has_targets
         )
-        yield Deferred(key, partial(build, listed), sources, kinds_of(still), metadata=dict(timing))
+        size = stored_bytes(root, frames, still=still) + sum(map(len, parts[0]))
+        yield Deferred(key, partial(build, listed), sources, kinds_of(still), size, dict(timing))
     if strays := [*annotations_of, *pairs_of]:
         options.warn(
             f"Annotations or phrases for ids that are not listed, such as {strays[0]!r}, were left out."

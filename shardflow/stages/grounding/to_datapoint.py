@@ -55,7 +55,8 @@ class ToDatapoint(Stage):
         if main == "image":
             frames = {name: [value] for name, value in frames.items()}
         pictures, raw_images = floats or frames[main], list(frames[main]) if keeps_raw else None
-        size = (floats[0].shape[1], floats[0].shape[2]) if floats else pictures[0].size[::-1]
+        height, width = floats[0].shape[1:] if floats else frames[main][0].size[::-1]
+        size = height, width
         datapoint = Datapoint([], [], raw_images, item[KEY], bool(item.get(PADDING)))
         used = sorted({masklet for query in item["queries"] for masklet in query["masklets"]})
         for number, data in enumerate(pictures):
@@ -80,7 +81,7 @@ class ToDatapoint(Stage):
         objects = {}
         for number in np.flatnonzero(areas > 0).tolist():
             mask: Mask | None = frame["masks"][used[number]] if "masks" in frame else None
-            segment = mask and (_pixels(mask, boxes[number]) if self.normalized else mask.rle())
+            segment = (_pixels(mask, boxes[number]) if self.normalized else mask.rle()) if mask else None
             is_crowd = item["masklets"][used[number]]["is_crowd"]
             box, area = torch.from_numpy(shown[number]), float(areas[number] * scale)
             objects[used[number]] = Object(box, area, number, index, segment, is_crowd, "")
@@ -95,18 +96,21 @@ class ToDatapoint(Stage):
             shown = [masklet for masklet in query["masklets"] if masklet in objects]
             first = (objects[shown[0]].object_id, objects[shown[0]].frame_index) if shown else (-1, -1)
             category, original_size = _whole(query["category_id"]), tuple(item["original_size"])
+            boxes, labels, points = self._prompts(query, frame, size)
             yield FindQueryLoaded(
                 query["text"],
                 number,
                 [positions[masklet] for masklet in shown],
                 query["is_exhaustive"],
                 number,
-                *self._prompts(query, frame, size),
+                boxes,
+                labels,
+                points,
                 is_pixel_exhaustive=query["is_exhaustive"] or None,
                 inference_metadata=InferenceMetadata(sample_id, sample_id, category, original_size, *first),
             )
 
-    def _prompts(self, query: Query, frame: Item, size: Size) -> tuple[Any, Any, Any]:
+    def _prompts(self, query: Query, frame: Item, size: Size) -> tuple[Any, ...]:
         """Boxes, their labels and points, without the padding and without what has left the picture."""
         if (slot := query["prompt"]) is None:
             return None, None, None
@@ -118,7 +122,7 @@ class ToDatapoint(Stage):
         if self.normalized:
             boxes = _centred(boxes, size)
             points[..., :2] /= extent
-        return tuple(torch.from_numpy(values) if values.size else None for values in (boxes, labels, points))  # type: ignore[return-value]
+        return tuple(torch.from_numpy(values) if values.size else None for values in (boxes, labels, points))
 
 
 def _whole(id: int | str) -> int:
@@ -133,7 +137,7 @@ def _centred(boxes: np.ndarray, size: Size) -> np.ndarray:
 
 def _pixels(mask: Mask, box: np.ndarray) -> torch.Tensor:
     pixels = mask.decode()
-    if not pixels.any():  # SAM 3 takes the box for an empty mask
+    if not mask.stored_area:  # SAM 3 takes the box for an empty mask
         left, top, right, bottom = box.astype(int)
         pixels[top : max(bottom, top + 1), left : max(right, left + 1)] = 1
     return torch.from_numpy(pixels)
