@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from numpy.lib.stride_tricks import sliding_window_view
 
 import shardflow as sf
 from shardflow.codecs.rgb_image import rgb_image
@@ -51,7 +52,8 @@ def test_erosion_and_dilation_are_square_windows(height, width, most, seed):
     values = np.random.default_rng(seed).integers(0, 256, (2, 1, height, width), np.uint8)
 
     def grown(values, radius):
-        return torch.max_pool2d(torch.from_numpy(values).float(), 2 * radius + 1, 1, radius).numpy()
+        padded = np.pad(values, [(0, 0), (0, 0), (radius, radius), (radius, radius)])
+        return sliding_window_view(padded, (2 * radius + 1,) * 2, (2, 3)).max((-2, -1))
 
     dilated, eroded = (applied(sf.ErodeDilate(*sizes), values, seed=seed) for sizes in [(0, most), (most, 0)])
     assert any(np.array_equal(dilated, grown(values, radius)) for radius in range(most + 1))

@@ -183,7 +183,7 @@ def test_diffsynth_tables(tmp_path, name):
 def test_table_columns_can_be_remapped_and_gated(tmp_path):
     write_bundle(tmp_path / "media/a")
     table = tmp_path / "rows.csv"
-    table.write_text("clip,fg,text,score\na/target.mp4,a/fg_mask.mp4,kept,0.9\ngone.mp4,,dropped,0.1\n")
+    table.write_text("clip,fg,text,Score\na/target.mp4,a/fg_mask.mp4,kept,0.9\ngone.mp4,,dropped,0.1\n")
     with pytest.raises(UsageError, match="no column 'video', but clip, fg"):
         convert("vace", table, tmp_path / "strict")
     settings = {"target": "clip", "mask": "fg", "caption": "text", "min.score": "0.5"}

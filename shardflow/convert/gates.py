@@ -19,6 +19,10 @@ class Gates:
                     raise UsageError(f"--set {setting}={bound} needs a number, such as 0.8.")
                 self._gates.append((test, name, bound))
 
+    @property
+    def names(self) -> list[str]:
+        return [name for _, name, _ in self._gates]
+
     def failures(self, metadata: Mapping[str, Any]) -> list[str]:
         """Why the sample does not pass. A gate is failed by a value that is missing."""
         reasons = (_failure(test, name, bound, _find(metadata, name)) for test, name, bound in self._gates)

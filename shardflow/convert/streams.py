@@ -93,7 +93,7 @@ def as_mask(members: Members, *, binary: bool) -> Members:
     if levels and not binary:
         return members
     masks = (frame > (_HALF if levels else 0.5) for frame in _values(members))
-    return [compressed(mask.any(axis=0) * np.uint8(255)) for mask in masks]
+    return [compressed(np.where(mask.any(axis=0), np.uint8(255), np.uint8(0))) for mask in masks]
 
 
 def _measured(members: Members) -> Stream:

@@ -82,8 +82,8 @@ def vace_windows(
         stages += _augmentations(erode, dilate, jitter, dropout, noise)
     if mask:
         stages.append(Composite([MASK], MASK))  # the trainer wants it as RGB
-    shards = Shards(url, **{"fields": fields, "kinds": kinds} | source)
-    return Pipeline(shards, *stages, ToPIL(), Map(_for_diffsynth), **{"shuffle": train} | options)
+    source, options = {"fields": fields, "kinds": kinds, **source}, {"shuffle": train, **options}
+    return Pipeline(Shards(url, **source), *stages, ToPIL(), Map(_for_diffsynth), **options)
 
 
 def _augmentations(erode: int, dilate: int, jitter: int, dropout: float, noise: float) -> list[Stage]:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import av
 from av.container import InputContainer
@@ -26,10 +27,10 @@ DEMUXERS = {
 }
 EXTENSIONS = frozenset(extension for extensions in DEMUXERS.values() for extension in extensions)
 
-DECODER_OPTIONS = {"threads": "1", "max_pixels": str(MAX_PIXELS)}
+DECODER_OPTIONS: dict[str, Any] = {"threads": "1", "max_pixels": str(MAX_PIXELS)}
 _CONFINED = {"format_whitelist": ",".join(DEMUXERS), "protocol_whitelist": "none"}
 # With no decoder allowed, FFmpeg reports what the headers say instead of decoding frames to find out.
-_HEADERS_ONLY = {
+_HEADERS_ONLY: dict[str, Any] = {
     "codec_whitelist": "none",
     "probesize": "32",
     "fpsprobesize": "0",

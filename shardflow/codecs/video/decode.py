@@ -138,7 +138,7 @@ def read_packets(
 def padded_packet(payload: "memoryview | av.Packet | bytes") -> av.Packet:
     """A copy with the zeroed padding that decoders read into, which `av.Packet(payload)` lacks."""
     packet = av.Packet(memoryview(payload).nbytes)
-    packet.update(payload)  # type: ignore[arg-type]
+    packet.update(payload)
     return packet
 
 

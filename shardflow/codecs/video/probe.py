@@ -117,11 +117,12 @@ def _table(
     if first is None or not len(shown):
         raise BadDataError("The video has no frames.")
     stream = packets.stream
+    tick, rate = stream.time_base or 1, stream.average_rate or stream.guessed_rate or 0
     fps, duration, uneven_times = frame_timing(
         _timestamps(packets, shown.tolist()),
         len(shown),
-        Fraction(stream.time_base or 1),
-        Fraction(stream.average_rate or stream.guessed_rate or 0),
+        Fraction(tick.numerator, tick.denominator),
+        Fraction(rate.numerator, rate.denominator),
         packets.durations[shown[-1]],
     )
     orientation = orientation_of(first)

@@ -201,7 +201,7 @@ class _Rows(_Listing):
     def entries(self) -> Iterator[tuple[str, dict[str, Any]]]:
         self.options.info["smooth_control"] = True  # DiffSynth's control is footage, and is resized as such
         self.columns = [column for columns in self.places.values() for column in columns]
-        rows = read_table(self.source, text=self.columns)
+        rows = read_table(self.source, text=self.columns, known=self.gates.names)
         for part, columns in self.places.items():
             for column in columns if part == "target" or self.requires(part) else ():
                 if rows and not any(column in row for row in rows):

@@ -95,7 +95,11 @@ def _frames(value: Any, read: Read, several: bool, packed: bool) -> Iterator[Any
 def _as_tensors(value: Any) -> Any:
     if type(value) is list:
         return [_as_tensors(entry) for entry in value]
-    return torch.from_numpy(np.require(value, requirements="CW")) if isinstance(value, np.ndarray) else value
+    return (
+        torch.from_numpy(np.require(value, requirements=["C", "W"]))
+        if isinstance(value, np.ndarray)
+        else value
+    )
 
 
 def _size(value: Any) -> Size | None:
