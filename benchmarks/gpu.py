@@ -1,4 +1,4 @@
-"""How much of its time a ResNet-50 spends waiting for images. On a CPU this only shows that the script runs."""
+"""How much of its time a ResNet-50 spends waiting for images. On a CPU it only shows that this runs."""
 
 import argparse
 import time

@@ -71,7 +71,7 @@ def count(batch: Mapping[str, Any]) -> int:
 
 
 def check_agreement(contenders: Mapping[str, Callable], folder: Path) -> None:
-    """With the random draws fixed, a batch of each contender must show what shardflow shows for its labels."""
+    """With the draws fixed, a batch of each contender must show what shardflow shows for its labels."""
     expected = {}
     for batch in contenders["shardflow"](folder, 1, fixed=True):
         expected |= dict(zip(batch["label"].tolist(), _pixels(batch), strict=True))

@@ -22,7 +22,7 @@ from shardflow.storage import Storage
 
 PER_SHARD, SHARDS_PER_GROUP = 1000, 1000
 CASES = {
-    "plain": lambda: [],
+    "plain": list,
     "Filter": lambda: [sf.Filter(pc.field("score") > 0.5)],
     "Window": lambda: [sf.Window(4, step=2)],
 }
@@ -35,7 +35,7 @@ def tiny_clips(source, options):
 
 
 def build(folder: Path, shards: int) -> None:
-    """One real shard under many names, with a planning table that has a row, and a score, for every sample."""
+    """One real shard under many names, and a planning table with a row and a score for every sample."""
     convert(tiny_clips, folder.parent, folder, shard_size="1GB", workers=1)
     manifest = Manifest.read(storage := Storage(), str(folder))
     (real,), rows = manifest.shards, pq.read_table(folder / manifest.tables[0])

@@ -1,4 +1,4 @@
-"""Streaming from a real S3 server (MinIO must be on the path), through a proxy that adds 30 ms to each request."""
+"""Streaming from MinIO, which must be on the path, through a proxy that adds 30 ms to each request."""
 
 import argparse
 import importlib

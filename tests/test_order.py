@@ -24,7 +24,9 @@ def global_batches(order, epoch, world_size, first=0):
         picks = plan.picks(np.arange(first, plan.steps), rank, world_size)
         assert (picks.step_sizes > 0).all()
         steps = np.repeat(np.arange(len(batches)), picks.step_sizes)
-        for step, *item in np.stack([steps, picks.source, picks.bucket, picks.item], 1)[~picks.padding].tolist():
+        for step, *item in np.stack([steps, picks.source, picks.bucket, picks.item], 1)[
+            ~picks.padding
+        ].tolist():
             batches[step].append(tuple(item))
     return batches
 
@@ -38,7 +40,12 @@ def test_a_shuffle_is_a_permutation(size, key, run_length, batch):
 def test_the_order_is_pinned_since_saved_states_depend_on_it():
     order = Order((Supply((10, 0), 10), Supply((10**9, 7), 30, 24)), 4, seed=7, shuffle=True)
     assert permute(np.arange(8), 8, 1).tolist() == [0, 5, 4, 1, 2, 6, 7, 3]
-    assert global_batches(order, 3, 1)[5] == [(0, 0, 9), (1, 0, 305827223), (1, 0, 193570490), (1, 0, 133257294)]
+    assert global_batches(order, 3, 1)[5] == [
+        (0, 0, 9),
+        (1, 0, 305827223),
+        (1, 0, 193570490),
+        (1, 0, 133257294),
+    ]
 
 
 @pytest.mark.parametrize("size", [64, 5000, 70_000])
@@ -65,7 +72,9 @@ def test_interleaving_is_exact_beyond_64_bit_products():
 
 
 @given(bucket_sizes, st.sampled_from([6, 12, 60]), st.booleans(), st.sampled_from([1, 24]), st.data())
-def test_every_item_comes_once_in_the_same_batches_on_any_ranks_from_any_stop(sizes, batch, shuffle, run, data):
+def test_every_item_comes_once_in_the_same_batches_on_any_ranks_from_any_stop(
+    sizes, batch, shuffle, run, data
+):
     order = Order((Supply(sizes, sum(sizes), run),), batch, data.draw(keys), shuffle)
     batches = global_batches(order, 2, 1)
     everything = [(0, bucket, item) for bucket, size in enumerate(sizes) for item in range(size)]
@@ -80,7 +89,9 @@ def test_1024_ranks_agree_with_one_and_split_the_last_step_evenly():
     order = Order((Supply((4 * 4096 + 1500, 700), 4 * 4096 + 2200, 24),), 4096, shuffle=True)
     assert global_batches(order, 0, 1024) == global_batches(order, 0, 1)
     plan = Epoch(order, 0)
-    sizes = np.array([plan.picks(np.arange(plan.steps), rank, 1024).step_sizes for rank in range(0, 1024, 31)])
+    sizes = np.array(
+        [plan.picks(np.arange(plan.steps), rank, 1024).step_sizes for rank in range(0, 1024, 31)]
+    )
     assert np.ptp(sizes, axis=0).max() == 1
 
 

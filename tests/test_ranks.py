@@ -19,7 +19,12 @@ from tests.datasets import frame_folders, images, keys_of, numbered, plain, vide
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
-RANDOM_CLIPS = sf.Decode(), sf.Window(6, step=3), sf.StrideSample(2, (1, 3)), sf.Augment(sf.RandomResizedCrop(8))
+RANDOM_CLIPS = (
+    sf.Decode(),
+    sf.Window(6, step=3),
+    sf.StrideSample(2, (1, 3)),
+    sf.Augment(sf.RandomResizedCrop(8)),
+)
 
 
 @pytest.fixture(scope="module")
@@ -144,7 +149,9 @@ def test_explicit_ranks_give_equal_batches_within_a_model_parallel_group(numbers
     for launched in range(4):  # groups {0, 2} and {1, 3}
         monkeypatch.setenv("RANK", str(launched))
         monkeypatch.setenv("WORLD_SIZE", "4")
-        seen.append(keys_of(sf.Pipeline(numbers, batch_size=5, shuffle=True, rank=launched % 2, world_size=2)))
+        seen.append(
+            keys_of(sf.Pipeline(numbers, batch_size=5, shuffle=True, rank=launched % 2, world_size=2))
+        )
     assert (seen[0], seen[1]) == (seen[2], seen[3])
     assert len({*seen[0], *seen[1]}) == len(seen[0] + seen[1]) == 120
 
@@ -178,16 +185,22 @@ def test_a_mix_keeps_proportions_and_each_sources_stages(numbers, clips):
     sources = {"numbers": numbers, "clips": sf.Pipeline(clips, sf.Decode(), sf.StrideSample(2))}
     mix = sf.Mix(sources, {"clips": 1, "numbers": 3}, epoch_size=40)
     batches = list(sf.Pipeline(mix, batch_size=8, shuffle=True, collate=list))
-    assert [Counter(item["__source__"] for item in batch) for batch in batches] == [{"numbers": 6, "clips": 2}] * 5
+    assert [Counter(item["__source__"] for item in batch) for batch in batches] == [
+        {"numbers": 6, "clips": 2}
+    ] * 5
     drawn = [item for batch in batches for item in batch if item["__source__"] == "clips"]
-    assert [sorted(item["number"] for item in half) for half in (drawn[:5], drawn[5:])] == [[0, 1, 2, 3, 4]] * 2
+    assert [sorted(item["number"] for item in half) for half in (drawn[:5], drawn[5:])] == [
+        [0, 1, 2, 3, 4]
+    ] * 2
     assert all(len(item["video"]) == 2 for item in drawn)
 
 
 @pytest.mark.parametrize("stop", [0, 1, 4, 7, 8, 11])
 def test_a_mixed_bucketed_run_resumes_from_two_ranks_onto_three(clips, stop):
     def loaders(world_size):
-        mix = sf.Mix([sf.Pipeline(clips, *RANDOM_CLIPS), sf.Pipeline(clips, sf.Decode())], [3, 1], epoch_size=36)
+        mix = sf.Mix(
+            [sf.Pipeline(clips, *RANDOM_CLIPS), sf.Pipeline(clips, sf.Decode())], [3, 1], epoch_size=36
+        )
         stages = sf.Filter(pc.field("number") != 2), sf.Bucket([(8, 8)], frames=[2, 12])
         return [sf.Loader(p) for p in ranks(world_size, mix, *stages, global_batch_size=6, shuffle=True)]
 

@@ -1,4 +1,4 @@
-"""A shortcut for small samples without pictures, where planning each field would cost more than loading it."""
+"""A shortcut for small samples without pictures, where planning each field costs more than loading it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -48,7 +48,8 @@ class PlainJob(Job):
 
     def finish(self, room: Room | None, seconds: dict[str, float]) -> Any:
         (start, request), record = self.requests[0], self.origin.record
-        data, item, metadata = request.result(), {KEY: self.key}, None
+        data, metadata = request.result(), None
+        item: Item = {KEY: self.key}
         try:
             for name, entry, decode in self.readers:
                 offset, size, expected, _, _ = MEMBER.unpack_from(record.table, entry)

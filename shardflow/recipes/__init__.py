@@ -1,4 +1,4 @@
-"""Ready pipelines for five kinds of trainer. Each is `(url, **options) -> Pipeline`, made of public stages."""
+"""Pipelines for five kinds of trainer. Each is `(url, **options) -> Pipeline`, made of public stages."""
 
 from shardflow.recipes.clips import ClipReader, frame_clips
 from shardflow.recipes.grounding import video_grounding

@@ -1,6 +1,7 @@
 """A field that has not been read yet, and the request that stages have built up for it."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -24,7 +25,8 @@ class Stored(Protocol):
         """For each request its `indices`, after its `warp` and before its `steps`."""
 
 
-class Moved(NamedTuple):
+@dataclass
+class Moved:
     """The step for geometry, which takes a raster of any type and layout."""
 
     transform: Transform
