@@ -1,6 +1,7 @@
 """The names that `import shardflow as sf` gives."""
 
 from shardflow.codecs.registry import register_codec
+from shardflow.codecs.rle import Mask
 from shardflow.errors import BadDataError, ShardflowError, StorageError, UsageError
 from shardflow.pipeline.batch import collate
 from shardflow.pipeline.loader import Loader
@@ -68,6 +69,7 @@ __all__ = [
     "Letterbox",
     "Loader",
     "Map",
+    "Mask",
     "Mix",
     "Op",
     "PickFrames",

@@ -260,7 +260,8 @@ def test_a_resumed_run_keeps_the_version_that_it_started_with(tmp_path):
     expected, running = keys_of(loader()), loader()
     seen = keys_of(islice(running, 3))
     write_dataset(tmp_path, numbered(45), [20, 10, 15])
-    assert len(resumed := loader()) == 11
+    resumed = loader()
+    assert len(resumed) == 11
     resumed.load_state_dict(running.state_dict())
     assert seen + keys_of(resumed) == expected
 

@@ -32,9 +32,8 @@ def demo(
         report = convert("videos", videos, dataset, overwrite=True)
         say(f"Converted them into {count(report.shards, 'shard')}, in {dataset}.")
         say("Training on two ranks to tell the directions apart. Guessing gives a loss of 1.386.")
-        from shardflow.training.local import (
-            train_locally,
-        )  # torch's threads would slow the conversion's start
+        # Only now, since torch's threads would slow the conversion's start.
+        from shardflow.training.local import train_locally
 
         train_locally(str(dataset), Settings(epochs=8, size=32, cpu=True), ranks=2)
 
