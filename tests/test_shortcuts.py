@@ -1,14 +1,16 @@
 """Each faster way of loading gives what the general way gives."""
 
 import json
+import queue
+import time
 
 import pytest
 import torch
 
 import shardflow as sf
 from shardflow.codecs import video
+from shardflow.pipeline import executor, sizing
 from shardflow.pipeline import pipeline as pipeline_module
-from shardflow.pipeline import sizing
 from shardflow.pipeline.plain_job import PlainJob
 from shardflow.pipeline.plan import Share
 from shardflow.shards.writer import Encoded, Sample
@@ -130,3 +132,17 @@ def test_many_cores_are_shared_among_processes_unless_a_users_function_runs(tmp_
     assert (loader().workers, loader().threads) == (2, 4)
     assert plain(list(loader())) == expected
     assert (loader(sf.Map(dict)).workers, loader(sf.Map(dict)).threads) == (0, 8)
+
+
+@pytest.mark.parametrize(("budget", "expected"), [(2**30, range(24, 28)), (4 * 24 * 32 * 3, range(4, 8))])
+def test_threads_run_ahead_only_as_far_as_memory_allows(tmp_path, monkeypatch, budget, expected):
+    monkeypatch.setattr(executor, "_AHEAD_BYTES", budget)
+    loaded = queue.SimpleQueue()
+    count = sf.Map(lambda item: loaded.put(1) or item)
+    pipeline = sf.Pipeline(sf.Shards(write_dataset(tmp_path, images(60))), sf.Decode(), count)
+    next(items := iter(sf.Loader(pipeline, threads=8)))
+    for _ in range(expected.start):
+        loaded.get(timeout=60)
+    time.sleep(0.3)
+    assert expected.start + loaded.qsize() in expected
+    items.close()

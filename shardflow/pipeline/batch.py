@@ -3,10 +3,12 @@
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import is_dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 
 Empty = Callable[[tuple[int, ...]], torch.Tensor]
 
@@ -52,6 +54,17 @@ def _holds(buffer: torch.Tensor, name: str, items: Sequence[Any]) -> bool:
         isinstance(value := item.get(name), torch.Tensor) and value.data_ptr() == start + slot * step
         for slot, item in enumerate(items)
     )
+
+
+def pixel_bytes(value: Any) -> int:
+    """Of the arrays and images anywhere in a batch."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return value.nbytes
+    if isinstance(value, Image.Image):
+        return 4 * value.width * value.height
+    value = vars(value) if is_dataclass(value) and hasattr(value, "__dict__") else value
+    entries = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return sum(map(pixel_bytes, entries))
 
 
 def collate(items: Sequence[Any]) -> Any:

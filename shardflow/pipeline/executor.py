@@ -16,13 +16,14 @@ import torch
 from threadpoolctl import ThreadpoolController
 
 from shardflow.errors import BadDataError, ShardflowError
-from shardflow.pipeline.batch import Buffers, Empty
+from shardflow.pipeline.batch import Buffers, Empty, pixel_bytes
 from shardflow.pipeline.device_jpeg import leave_encoded
 from shardflow.pipeline.job import BadSample, Job, Room
 from shardflow.pipeline.plan import Plan, Share
 from shardflow.pipeline.stats import Stats
 
 _SUBSTITUTES = 32  # tried for one slot
+_AHEAD_BYTES = 2 << 30  # of decoded batches
 _POLL_SECONDS = 0.25
 _ADVICE = "repair or exclude it, or pass on_error='replace'"
 
@@ -148,6 +149,7 @@ class _Executor:
         self._in_order: queue.SimpleQueue[_Step | BaseException | None] = queue.SimpleQueue()
         self._room = threading.Condition()
         self._steps_ahead = self._items_ahead = 0
+        self._batch_bytes = 0  # of the largest so far
         self._stopped = threading.Event()
         self._threads: list[threading.Thread] = []
         self._process = os.getpid()
@@ -162,11 +164,11 @@ class _Executor:
             thread.start()
         while (step := self._next_step()) is not None:
             result = step.result()
+            if 2 * len(step.jobs) < 3 * self._size:  # otherwise two batches are enough anyway
+                self._batch_bytes = max(self._batch_bytes, pixel_bytes(result.batch), 1)
             with self._room:
-                self._steps_ahead, self._items_ahead = (
-                    self._steps_ahead - 1,
-                    self._items_ahead - len(step.jobs),
-                )
+                self._steps_ahead -= 1
+                self._items_ahead -= len(step.jobs)
                 self._room.notify()
             before, counted = counted, self._counters()
             result.stats.requests, result.stats.bytes = counted[0] - before[0], counted[1] - before[1]
@@ -198,10 +200,8 @@ class _Executor:
                     step.stats.seconds["plan"] = perf_counter() - began
                     with self._room:
                         self._room.wait_for(self._may_continue)
-                        self._steps_ahead, self._items_ahead = (
-                            self._steps_ahead + 1,
-                            self._items_ahead + len(jobs),
-                        )
+                        self._steps_ahead += 1
+                        self._items_ahead += len(jobs)
                     if self._stopped.is_set():
                         return
                     self._in_order.put(step)
@@ -213,8 +213,11 @@ class _Executor:
             self._in_order.put(error)
 
     def _may_continue(self) -> bool:
-        """Two batches ahead, or more if those are too small to keep every thread busy."""
-        return self._steps_ahead < 2 or self._items_ahead < 3 * self._size or self._stopped.is_set()
+        """Two batches ahead, or more if those are too few items for the threads, and memory allows."""
+        fits = self._steps_ahead * (self._batch_bytes or _AHEAD_BYTES) < _AHEAD_BYTES
+        return (
+            self._steps_ahead < 2 or (fits and self._items_ahead < 3 * self._size) or self._stopped.is_set()
+        )
 
     def _decode(self, openmp: ThreadpoolController) -> None:
         # OpenMP's limit is per thread, so this keeps torch from starting a team for each decoder without
