@@ -22,7 +22,7 @@ from shardflow.storage import Storage, join, merge_ranges, redact
 _CACHED_BLOCK_BYTES = 48 << 20
 _CACHED_DIRECTORY_BYTES = 32 << 20
 _OBJECT_BYTES = 100  # roughly what Python adds to each cached object
-_CHUNK_ROWS = 1 << 20
+_CHUNK_ROWS = 1 << 18
 
 
 class Dataset:
@@ -95,7 +95,7 @@ class Dataset:
         done = 0
         for path in self.manifest.tables:
             with self.storage.open(join(self.index_root, path)) as file:
-                parquet = pq.ParquetFile(file)
+                parquet = pq.ParquetFile(file, pre_buffer=False)  # or it keeps all that it has read
                 present = [name for name in columns if name in parquet.schema_arrow.names]
                 for batch in parquet.iter_batches(_CHUNK_ROWS, columns=present, use_threads=False):
                     rows = conform(pa.Table.from_batches([batch]), schema)
