@@ -29,7 +29,10 @@ def measure(workload: str, names: list[str], folder: Path, rounds: int, cores: i
     """Items per CPU second on one core; then items per second, and memory, on all of them."""
     contenders = {name: Contender(workload, name, folder, 1) for name in names}
     results = {
-        name: {"per_cpu_second": [turn.items / turn.cpu_seconds for turn in turns]}
+        name: {
+            "per_cpu_second": [turn.items / turn.cpu_seconds for turn in turns],
+            "per_second_on_one": [turn.items / turn.wall_seconds for turn in turns],
+        }
         for name, turns in race(contenders, rounds).items()
     }
     imports = {name: contender.close() for name, contender in contenders.items()}
@@ -49,11 +52,14 @@ def spread(rates: list[float]) -> str:
 
 def report(results: dict[str, dict], targets: dict[str, float], cores: int) -> None:
     ours = [name for name in targets if name in results]
-    print(f"{'':44}{'per CPU second':>30}{f'per second, {cores} cores':>30}{'MB':>6}  {' | '.join(ours)}")
+    print(
+        f"{'':44}{'per CPU second':>30}{f'per second, {cores} cores':>30}{'over 1':>8}{'MB':>6}  {' | '.join(ours)}"
+    )
     for name, result in results.items():
         line = f"{name:44}{spread(result['per_cpu_second']):>30}"
         if "memory" in result:
-            line += f"{spread(result['per_second']):>30}{result['memory'] / 1e6:6.0f}"
+            scaling = median(result["per_second"]) / median(result["per_second_on_one"])
+            line += f"{spread(result['per_second']):>30}{scaling:7.2f}x{result['memory'] / 1e6:6.0f}"
         ratios = (median(results[own]["per_cpu_second"]) / median(result["per_cpu_second"]) for own in ours)
         print(line, " " + " | ".join(f"{ratio:.2f}x" for ratio in ratios))
     print("Targets:", ", ".join(f"{name} {targets[name]:g}x" for name in ours), flush=True)
@@ -64,7 +70,7 @@ def main() -> None:
     add_arguments(parser)
     parser.add_argument("--only", choices=NAMES, nargs="+", default=NAMES)
     parser.add_argument("--contenders", nargs="+", default=[""], help="parts of their names")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--cores", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--json", type=Path, help="a file for the results, to which they are added")
     arguments = parser.parse_args()

@@ -6,6 +6,7 @@ import shutil
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Iterable
 from contextlib import closing
 from functools import partial
@@ -105,6 +106,7 @@ def main() -> None:
     add_arguments(parser)
     parser.add_argument("--only", choices=WORKLOADS, nargs="+", default=list(WORKLOADS))
     arguments = parser.parse_args()
+    warnings.filterwarnings("ignore", "The given buffer is not writable")  # from the peer's decoder
     if not shutil.which("minio"):
         sys.exit("minio is not on the path.")
     with s3_server() as endpoint, fault_proxy(endpoint, own_process=True) as proxy:

@@ -77,7 +77,7 @@ CONTENDERS = labelled.ours(clip.stages, clip.BATCH) | {
     "LitData + torchvision": peer(peers.litdata, with_torchvision),
     "SPDL": peer(peers.spdl, with_spdl),
     "DALI": dali,
-    "loose files + Pillow's draft mode": peer(peers.loose_files, partial(with_pillow, draft=True)),
+    "hand-tuned: Pillow's draft mode": peer(peers.loose_files, partial(with_pillow, draft=True)),
 }
 count = labelled.count
 check = partial(labelled.check_agreement, CONTENDERS)

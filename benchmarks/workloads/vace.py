@@ -119,7 +119,7 @@ CONTENDERS: dict[str, Callable[[Path, int], Iterable[Any]]] = {
     "shardflow --optimize": partial(_ours, "optimized"),
     "PyAV": partial(_peer, _pyav, False),
     "torchcodec": partial(_peer, _torchcodec, False),
-    "PyAV, Pillow's block pool on": partial(_peer, _pyav, True),
+    "hand-tuned: PyAV, Pillow's block pool": partial(_peer, _pyav, True),
 }
 
 
