@@ -9,6 +9,7 @@ import torch
 from torchvision.models import resnet50
 
 import shardflow as sf
+from benchmarks import labelled, peers
 from benchmarks.scratch import add_arguments, prepared
 from benchmarks.workloads import images
 from shardflow.pipeline.topology import own_cores
@@ -40,18 +41,18 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
     add_arguments(parser)
     parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--batch-size", type=int, default=128)
     arguments = parser.parse_args()
     with prepared(arguments, "images", images.prepare) as folder:
         source = sf.Shards(folder / "shards")
-        pipeline = sf.Pipeline(source, *images.stages(False), batch_size=images.BATCH, shuffle=True)
+        pipeline = sf.Pipeline(source, *images.stages(False), batch_size=arguments.batch_size, shuffle=True)
+        peer = labelled.peer(peers.loose_files, images.with_torchvision, arguments.batch_size)
         loaders = {
             "Loader": pairs(sf.Loader(pipeline, device=DEVICE), "image"),
             "Loader, decode_on_device": pairs(
                 sf.Loader(pipeline, device=DEVICE, decode_on_device=True), "image"
             ),
-            "loose files + torchvision": pairs(
-                images.CONTENDERS["loose files + torchvision"](folder, own_cores()), "pixels"
-            ),
+            "loose files + torchvision": pairs(peer(folder, own_cores()), "pixels"),
         }
         ideal = seconds_per_step(repeat(next(loaders["Loader"])), arguments.steps)
         print(f"On {DEVICE}, a step takes {ideal * 1e3:.1f} ms with its batch already there.")
