@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import torch.nn.functional as functional
 
+from shardflow.codecs.nearest import nearest
 from shardflow.sample import Kind, Size
 
 Fill = int | tuple[int, int, int]
@@ -155,11 +156,7 @@ class Warp(NamedTuple):
         values = values[..., top : top + height, left : left + width]
         interleaved = int(values.ndim == 3 and values.strides[0] < values.strides[2])
         values = np.moveaxis(values, 0, -1) if interleaved else values  # or `take` would copy it into planes
-        # Picking columns is the slow half, so do it while there are fewer rows.
-        for axis in (-1, -2) if self.size[0] > height else (-2, -1):
-            old, new = values.shape[axis - interleaved], self.size[axis]
-            if old != new:
-                values = values.take((2 * np.arange(new) + 1) * old // (2 * new), axis - interleaved)
+        values = nearest(values, self.size, values.ndim - 2 - interleaved)
         return np.moveaxis(values, -1, 0) if interleaved else values
 
     def _place(self, content: np.ndarray, out: np.ndarray, fill: Fill) -> None:
