@@ -77,6 +77,15 @@ def test_frames_are_in_natural_order_with_their_rate_and_gaps_reported(source, d
     assert report.warnings == [f"{source}/run/v has a gap in its frame numbers, between 2.png and 10.png."]
 
 
+@pytest.mark.parametrize("other", ["flow_x_{}.jpg", "img_{}.png"])
+def test_two_sequences_in_one_folder_are_not_joined_into_one_video(source, dest, other):
+    write_files(source, [f"v/{name.format(n)}" for name in ("img_{}.jpg", other) for n in (1, 2, 3)])
+    with pytest.raises(BadDataError, match=r"one frame of two sequences.*--set frames="):
+        convert("frames", source, dest)
+    convert("frames", source, dest, settings={"frames": "img_*.jpg"})
+    assert len(items_of(dest)["v"]["video"]) == 3
+
+
 def test_links_are_followed_but_not_in_loops_nor_into_the_destination(source, tmp_path):
     write_files(source, ["a/1.jpg", "out/preview.jpg"])
     (source / "b").symlink_to(write_files(tmp_path / "elsewhere", ["2.jpg"]))

@@ -1,5 +1,6 @@
 """Videos stored as folders of numbered pictures: `video/0001.jpg`, or `class/video/0001.jpg`."""
 
+import fnmatch
 import re
 from collections.abc import Iterator
 from itertools import pairwise
@@ -11,6 +12,7 @@ from shardflow.convert.reader import Deferred, Options
 from shardflow.shards.names import natural_order
 from shardflow.shards.writer import Sample
 
+_NUMBER = re.compile(r"[0-9]+")
 _FRAME_NUMBER = re.compile(r"([0-9]+)[^0-9]*\.\w+$")
 
 
@@ -19,13 +21,24 @@ def read(source: Path, options: Options) -> Iterator[Sample | Deferred]:
     quietly = Options(dest=options.dest, skip_bad=True)
     class_names = {_class_name(folder.parts) for folder in walk(source, picture.EXTENSIONS, quietly)}
     metadata = class_metadata(list(class_names), options)
+    pattern = options.settings.get("frames")
     timing = {"fps": float(options.fps)} if options.fps else {}
     for folder in walk(source, picture.EXTENSIONS, options):
-        names = sorted(folder.media, key=natural_order)
+        key = "/".join(folder.parts) or source.name
+        if not (names := sorted(fnmatch.filter(folder.media, pattern or "*"), key=natural_order)):
+            options.drop(key, f"it has no picture named {pattern}")
+            continue
+        if not pattern and (twins := _twins(names)):
+            options.reject(
+                folder.path,
+                f"{twins[0]} and {twins[1]} seem to be one frame of two sequences, and no "
+                "--set frames=PATTERN (such as img_*.jpg, or * for all) chooses between them",
+            )
+            continue
         if gap := _first_gap(names):
             options.warn(f"{folder.path} has a gap in its frame numbers, between {gap[0]} and {gap[1]}.")
         yield Sample(
-            "/".join(folder.parts) or source.name,
+            key,
             {"video": [folder.path / name for name in names]},
             metadata[_class_name(folder.parts)] | timing,
             {"video": "picture/time"},
@@ -34,6 +47,15 @@ def read(source: Path, options: Options) -> Iterator[Sample | Deferred]:
 
 def _class_name(parts: tuple[str, ...]) -> str | None:
     return parts[0] if len(parts) > 1 else None
+
+
+def _twins(names: list[str]) -> tuple[str, str] | None:
+    """Two names with the same numbers, such as `img_1.jpg` and `flow_x_1.jpg`, or `1.jpg` and `1.png`."""
+    seen: dict[tuple[str, ...], str] = {}
+    for name in names:
+        if (numbers := tuple(_NUMBER.findall(name))) and seen.setdefault(numbers, name) != name:
+            return seen[numbers], name
+    return None
 
 
 def _first_gap(names: list[str]) -> tuple[str, str] | None:
