@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 
 import shardflow as sf
 from shardflow.codecs import arrays
@@ -83,7 +83,7 @@ def test_a_mangled_jpeg_is_decoded_or_called_bad(changes, length):
             continue
 
 
-@pytest.mark.parametrize("extension", ["jpg", "png", "webp"])
+@pytest.mark.parametrize("extension", ["jpg", "png", "webp", "avif", "bmp", "gif", "tiff"])
 def test_a_picture_that_is_cut_short_is_refused(extension):
     data = picture(moving_frames(1, 96, 96)[0], extension).data
     with pytest.raises(sf.BadDataError):
@@ -108,3 +108,24 @@ def test_npy_is_read_as_numpy_reads_it(array):
     decoded = arrays.decode(data)
     assert decoded.flags.writeable
     np.testing.assert_array_equal(decoded, np.load(io.BytesIO(data)), strict=True)
+
+
+@pytest.mark.parametrize("extension", ["jpg", "webp"])
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
+def test_a_turned_picture_is_measured_and_checked_without_decoding(extension, monkeypatch):
+    (exif := Image.Exif())[274] = 6
+    data = picture(moving_frames(1, 64, 96)[0], extension, exif=exif).data
+    assert codec.decode_rgb(data)[0].shape[:2] == (96, 64)
+    monkeypatch.setattr(type(Image.open(io.BytesIO(data))), "load", None)
+    assert codec.probe(data) == (96, 64)
+    for length in range(0, len(data), 7):
+        with pytest.raises(sf.BadDataError):
+            codec.probe(data[:length])
+
+
+def test_a_png_turned_by_imagemagicks_profile_is_indexed_upright():
+    (exif := Image.Exif())[274] = 6
+    text = PngImagePlugin.PngInfo()
+    text.add_text("Raw profile type exif", f"\nexif\n{len(exif.tobytes())}\n{exif.tobytes().hex()}\n")
+    data = picture(moving_frames(1, 64, 96)[0], pnginfo=text).data
+    assert codec.probe(data) == codec.decode_rgb(data)[0].shape[:2] == (96, 64)

@@ -1,5 +1,6 @@
 """The fast path for JPEG: decode at a reduced scale, and stop below the last row needed."""
 
+import struct
 from typing import NamedTuple
 
 import numpy as np
@@ -47,7 +48,7 @@ def _is_upright(segment: bytes) -> bool:
     exif = Image.Exif()
     try:
         exif.load(segment)
-    except (SyntaxError, ValueError, OSError):
+    except (SyntaxError, ValueError, OSError, struct.error):
         return False
     return exif.get(ExifTags.Base.Orientation, 1) == 1
 

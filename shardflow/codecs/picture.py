@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from shardflow.codecs import jpeg, png
 from shardflow.errors import BadDataError
@@ -23,7 +23,7 @@ _TOO_LARGE = f"the picture is larger than the limit of {MAX_PIXELS:,} pixels"
 
 
 def probe(data: bytes) -> Size:
-    """The upright size. Checks, without decoding, that the file is whole."""
+    """The upright size. Checks that the file is whole: without decoding, for JPEG, PNG and WebP."""
     return describe(data)[0]
 
 
@@ -32,17 +32,23 @@ def describe(data: bytes) -> tuple[Size, int]:
     if header := jpeg.plain_header(data):
         if header.height * header.width > MAX_PIXELS:
             raise BadDataError(_TOO_LARGE)
-        if data.rfind(b"\xff\xd9") > header.scan_offset:
-            return (header.height, header.width), 1
-        raise BadDataError("the JPEG is cut short")
+        _check_jpeg_ends(data, header.scan_offset)
+        return (header.height, header.width), 1
     with _opened(data) as image:
-        width, height = image.size
-        if image.format == "PNG" and b"eXIf" not in data and "xmp" not in image.info:
+        if image.format == "PNG" and png.is_upright_still(data):
             image.verify()  # asking a PNG for its EXIF would decode it
-            return (height, width), 1
-        image.load()
+            return (image.height, image.width), 1
+        if image.format in ("JPEG", "MPO") and image.fp:
+            _check_jpeg_ends(data, image.fp.tell())  # Pillow has stopped where the scan starts
+        elif image.format != "WEBP":  # on opening, libwebp has compared the RIFF length with the file's
+            image.load()
         orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
         return image.size if orientation in (5, 6, 7, 8) else (image.height, image.width), orientation
+
+
+def _check_jpeg_ends(data: bytes, scan_offset: int) -> None:
+    if data.rfind(b"\xff\xd9") < scan_offset:
+        raise BadDataError("the JPEG is cut short")
 
 
 def decode_rgb(
@@ -58,6 +64,7 @@ def decode_rgb(
     if (pixels := png.decode(data, MAX_PIXELS)) is not None:
         pixels = pixels if pixels.dtype == np.uint8 else (pixels >> 8).astype(np.uint8)
         return pixels if pixels.shape[2] > 1 else np.dstack([pixels] * 3), 1
+    image: Image.Image
     with _opened(data) as image:
         ImageOps.exif_transpose(image, in_place=True)
         if image.mode in _WIDE_MODES:
@@ -71,6 +78,7 @@ def decode_values(data: bytes | memoryview, *, rgb: bool = False) -> np.ndarray:
     """The stored numbers, upright, as [H, W] or [H, W, 3]. A palette gives its indices, unless `rgb`."""
     if (values := png.decode(data, MAX_PIXELS)) is not None:
         return values[..., 0] if values.shape[2] == 1 else values[..., :3]
+    image: Image.Image
     with _opened(data) as image:
         if image.format == "PNG" and data[24] == 16 and image.mode not in _WIDE_MODES:
             raise BadDataError("a 16-bit PNG with several channels cannot be read exactly; store it as npy")
@@ -82,7 +90,7 @@ def decode_values(data: bytes | memoryview, *, rgb: bool = False) -> np.ndarray:
 
 
 @contextmanager
-def _opened(data: bytes | memoryview) -> Iterator[Image.Image]:
+def _opened(data: bytes | memoryview) -> Iterator[ImageFile.ImageFile]:
     try:
         with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
             yield image

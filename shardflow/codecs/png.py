@@ -20,7 +20,7 @@ def decode(data: bytes | memoryview, max_pixels: int) -> np.ndarray | None:
         return None
     width, height, bits, colour_type = _HEADER.unpack_from(data, len(_START))
     layout = _LAYOUTS.get((bits, colour_type))
-    if layout is None or height * width > max_pixels or not _is_upright_still(data := bytes(data)):
+    if layout is None or height * width > max_pixels or not is_upright_still(data := bytes(data)):
         return None
     decoder = kornia_rs.io.decode_image_png_u16 if bits == 16 else kornia_rs.io.decode_image_png_u8
     try:
@@ -29,7 +29,7 @@ def decode(data: bytes | memoryview, max_pixels: int) -> np.ndarray | None:
         return None
 
 
-def _is_upright_still(data: bytes) -> bool:
+def is_upright_still(data: bytes) -> bool:
     at = _FIRST_CHUNK
     while at + _CHUNK.size <= len(data):
         length, name = _CHUNK.unpack_from(data, at)
