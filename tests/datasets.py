@@ -8,8 +8,9 @@ from PIL import Image
 
 from shardflow.codecs import arrays
 from shardflow.shards.index_file import parse_receipt
-from shardflow.shards.manifest import Manifest
-from shardflow.shards.writer import Encoded, Sample, gather, write_shard
+from shardflow.shards.manifest import Manifest, index_path
+from shardflow.shards.planning_tables import gather
+from shardflow.shards.writer import Encoded, Sample, TarWriter
 from shardflow.storage import Storage, join, normalize
 from tests.videos import make_video, moving_frames
 
@@ -23,6 +24,16 @@ def picture(pixels, extension="png", **options):
 
 def npy(array):
     return Encoded("npy", arrays.encode(np.asarray(array)))
+
+
+def write_shard(storage, folder, path, samples, schema):
+    with storage.create(join(folder, path)) as file:
+        writer = TarWriter(file, schema, {})
+        for sample in samples:
+            writer.add(sample)
+        shard, index_file = writer.finish(path)
+    storage.write(join(folder, index_path(path)), index_file)
+    return shard
 
 
 def write_dataset(folder, samples, shard_sizes=None, *, storage_options=None):

@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from shardflow.codecs import arrays, rle, video
+from shardflow.codecs.nearest import nearest
 from shardflow.convert import Encoded, Sample, convert
-from shardflow.convert.optimize.pixels import nearest, scaled_size
+from shardflow.convert.optimize.pixels import scaled_size
 from shardflow.errors import BadDataError, UsageError
 from tests.sources import files_of, items_of, photo, picture_bytes, write_files
 from tests.videos import make_video, remux, sequential_frames

@@ -179,6 +179,26 @@ def test_folders_patterns_and_lists_share_one_scan_of_each_tar(tmp_path, scanned
     assert len(items(sf.Shards(tmp_path))) == 6
 
 
+def test_cached_index_files_that_a_power_cut_emptied_or_lost_are_made_again(tmp_path, scanned, monkeypatch):
+    monkeypatch.setenv("SHARDFLOW_CACHE", str(cache := tmp_path / "cache"))
+    tars = photo_tars(tmp_path / "tars", [2, 3, 1])
+    before = items(sf.Shards(tars))
+    next(cache.rglob("001.tar.idx")).write_bytes(b"")
+    assert (items(sf.Shards(tars)), scanned[3:]) == (before, ["001.tar"])
+    next(cache.rglob("002.tar.idx")).unlink()
+    assert (items(sf.Shards(tars)), scanned[4:]) == (before, ["002.tar"])
+
+
+@pytest.mark.parametrize("cached", [True, False])
+def test_odd_metadata_in_one_sample_leaves_the_others_measured(tmp_path, cached):
+    write_tar(tmp_path / "0.tar", [*photos(range(2)), ("x.json", b'{"width": "unknown", "n": 1e30}')])
+    write_tar(tmp_path / "1.tar", photos(range(2, 300)))
+    if not cached:
+        index(tmp_path, workers=1)
+    rows = next(sf.Shards(tmp_path).dataset.scan(["width", "n"])).slice(0, 4).to_pydict()
+    assert rows == {"width": [24, 32, None, 24], "n": [0, 1, 1e30, 2]}
+
+
 def test_processes_that_open_together_scan_each_tar_once(tmp_path):
     photo_tars(tmp_path, [2] * 6)
     script = (

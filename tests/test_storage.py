@@ -93,6 +93,16 @@ def test_a_full_disk_is_named_and_leaves_nothing(tmp_path, size):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_local_errors_say_the_way_out(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(StorageError, match="is a file, so name another folder"):
+        Storage().write(tmp_path / "file/a", b"")
+    with pytest.raises(StorageError, match="name a file"):
+        Storage().read(tmp_path)
+    with pytest.raises(MissingFileError, match="check the path"):
+        Storage().read(tmp_path / "absent")
+
+
 def test_the_callers_own_error_passes_through_create(tmp_path):
     with pytest.raises(FileNotFoundError, match="source") as caught, Storage().create(tmp_path / "a"):
         (tmp_path / "source").read_bytes()

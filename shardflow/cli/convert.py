@@ -1,5 +1,6 @@
 """shardflow convert"""
 
+import gc
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
@@ -45,9 +46,12 @@ def convert(
 ) -> None:
     """Convert source files into a dataset. Run it again to finish after a crash."""
     avoid_idle_threads()
+    gc.disable()  # modules are never garbage, yet searching them takes a sixth of the start-up
     from shardflow.cli.terminal import progress_bar
     from shardflow.convert import driver
 
+    gc.freeze()
+    gc.enable()
     with progress_bar() as progress:
         report = driver.convert(
             format,

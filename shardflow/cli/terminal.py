@@ -1,32 +1,36 @@
-"""Output for all commands. Import it inside a command's function, since rich is slow to load."""
+"""Output for all commands."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-
-from rich import progress
-from rich.console import Console
+from typing import TextIO
 
 from shardflow.wording import count, format_size, harmless
 
-__all__ = ["complain", "console", "count", "format_size", "harmless", "progress_bar", "say"]
-
-# Keys, captions and paths are text, whatever brackets and colons they hold.
-console = Console(markup=False, emoji=False, highlight=False)
-_errors = Console(markup=False, emoji=False, highlight=False, stderr=True)
+__all__ = ["complain", "count", "format_size", "harmless", "progress_bar", "say"]
 
 
 def say(text: str) -> None:
-    encoding = console.encoding  # a caption may hold more than the terminal can show
-    console.print(harmless(text).encode(encoding, "backslashreplace").decode(encoding), soft_wrap=True)
+    _print(text, sys.stdout)
 
 
 def complain(text: str) -> None:
-    _errors.print(harmless(text), soft_wrap=True)
+    _print(text, sys.stderr)
+
+
+def _print(text: str, file: TextIO) -> None:
+    encoding = file.encoding or "utf-8"  # a caption may hold more than the terminal can show
+    print(harmless(text).encode(encoding, "backslashreplace").decode(encoding), file=file, flush=True)
 
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[[str, int, int | None], None]]:
     """Yields `update(phase, done, total)`. The bar is drawn on a terminal only."""
+    if not sys.stderr.isatty():
+        yield lambda phase, done, total: None
+        return
+    from rich import console, progress  # slow to load
+
     columns = [
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
@@ -34,9 +38,8 @@ def progress_bar() -> Iterator[Callable[[str, int, int | None], None]]:
         progress.TimeElapsedColumn(),
         progress.TimeRemainingColumn(),
     ]
-    with progress.Progress(
-        *columns, console=_errors, transient=True, disable=not _errors.file.isatty()
-    ) as bar:
+    errors = console.Console(markup=False, emoji=False, highlight=False, stderr=True)
+    with progress.Progress(*columns, console=errors, transient=True) as bar:
         task = bar.add_task("", total=None)
 
         def update(phase: str, done: int, total: int | None) -> None:

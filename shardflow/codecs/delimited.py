@@ -16,7 +16,7 @@ from shardflow.errors import UsageError
 
 _log = logging.getLogger("shardflow")
 _SEPARATORS = ",;\t|"
-_HEAD_LINES, _BATCH_ROWS = 50, 1 << 16
+_HEAD_LINES, _BATCH_ROWS = 50, 1 << 13
 # No leading zeros, and no more digits than the type keeps: 007 and long ids stay text.
 _INTEGER = r"^-?(0|[1-9]\d{0,17})$"
 _DECIMAL = r"^-?((0|[1-9]\d{0,14})(\.\d*)?|\.\d+|\d(\.\d+)?[eE][-+]\d{1,3}|\d\.\d+[eE]\d{1,2}|[iI]nf)$"
@@ -51,12 +51,12 @@ def read_delimited(file: BinaryIO, name: str, text: Collection[str], known: Coll
     chunks: list[list[pa.Array]] = [[] for _ in header]
     while batch := list(islice(rows, _BATCH_ROWS)):
         for column, cells in zip(chunks, zip(*batch, strict=True), strict=True):
-            column.append(pa.array(cells, pa.string()))
+            values = pc.utf8_trim_whitespace(pa.array(cells, pa.string()))
+            column.append(pc.if_else(pc.equal(values, ""), None, values))
     names, columns = spellings(filter(None, header), known), {}
     for cell, column in zip(header, chunks, strict=True):
         if cell:  # pandas writes its row numbers under no name
-            values = pc.utf8_trim_whitespace(pa.chunked_array(column, pa.string()))
-            values = pc.if_else(pc.equal(values, ""), None, values)
+            values = pa.chunked_array(column, pa.string())
             columns[names[cell]] = (
                 values if names[cell] in text else _typed(values, separator, f"Column {cell!r} of {name}")
             )

@@ -5,6 +5,7 @@ import io
 import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -85,6 +86,7 @@ class Format(NamedTuple):
     compression: str | None
 
 
+@lru_cache(maxsize=4096)
 def format_of(suffix: str) -> Format:
     """`left.JSON.gz` is ("json", "gz")."""
     *rest, last = suffix.lower().split(".")

@@ -5,6 +5,8 @@ import pyarrow as pa
 from numpy.lib.stride_tricks import as_strided
 from PIL import Image
 
+from shardflow.codecs.pool import pooled
+
 _PIXEL = np.dtype("<u4")  # as Pillow keeps it: red, green, blue and an unused byte
 _UNUSED = np.uint32(0xFF000000)
 _GREY = np.uint32(0x010101)
@@ -14,18 +16,17 @@ def rgb_image(planes: np.ndarray) -> Image.Image:
     """A copy of uint8 [3, H, W] or grey [1, H, W], however that lies in memory.
 
     Pillow's own images are fresh pages each time, and faulting those in costs more than decoding a frame of
-    video. Arrow's allocator hands freed pages out again, and Pillow uses its buffers in place.
+    video. It uses an Arrow array's memory in place.
     """
     channels, height, width = planes.shape
-    buffer = pa.allocate_buffer(height * width * _PIXEL.itemsize)
-    pixels = np.frombuffer(buffer, _PIXEL).reshape(height, width)
+    pixels = pooled((height, width), _PIXEL)
     if channels == 1 or not planes.strides[0]:
         np.multiply(planes[0], _GREY, out=pixels)
     elif planes.strides in ((1, 3 * width, 3), (1, 4 * width, 4)):
         _copy_interleaved(planes.transpose(1, 2, 0).reshape(-1, 3), pixels.ravel())
     else:
         _interleave(planes, pixels)
-    array = pa.Array.from_buffers(pa.uint32(), height * width, [None, buffer])
+    array = pa.Array.from_buffers(pa.uint32(), height * width, [None, pa.py_buffer(pixels)])
     return Image.fromarrow(array, "RGB", (width, height))
 
 

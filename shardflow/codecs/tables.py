@@ -1,8 +1,10 @@
 """Tables and JSON, as people and spreadsheets save them."""
 
 import json
+import marshal
 import os
 import re
+from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
@@ -12,12 +14,14 @@ import pyarrow.parquet as pq
 
 from shardflow.codecs.delimited import read_delimited, spellings
 from shardflow.errors import UsageError
-from shardflow.storage import Storage, redact
+from shardflow.storage import Location, Storage, redact
 
-Location = str | os.PathLike[str]
 Names = Collection[str]
+Row = dict[str, Any]
 
 _JSON_LINES, _PARQUET = ("jsonl", "ndjson"), ("parquet", "pq")
+_BATCH_ROWS = 1 << 14
+_LINE = re.compile(r"([^\r\n]*)(?:\r\n?|\n|$)")
 _WORKBOOKS = ("xlsx", "xlsm", "xls", "ods", "numbers")
 
 
@@ -27,13 +31,30 @@ def read_table(path: Location, *, text: Names = (), known: Names = ()) -> list[d
     Columns named in `text` or `known` are found however their names are capitalised. In a CSV, a column
     of numbers or of true and false is parsed unless it is in `text`, and an empty cell is None.
     """
+    return list(iter_table(path, text=text, known=known)[1])
+
+
+def iter_table(path: Location, *, text: Names = (), known: Names = ()) -> tuple[list[str], Iterator[Row]]:
+    """`read_table`'s columns, and its rows, of which few are held as dicts at a time."""
     if _extension(path) not in ("json", *_JSON_LINES):
-        return read_columns(path, text=text, known=known).to_pylist()
-    rows = _json_rows(path)
-    names = spellings(dict.fromkeys(name for row in rows for name in row), [*text, *known])
+        table = read_columns(path, text=text, known=known)
+        return table.column_names, _emptied(table.to_batches(_BATCH_ROWS))
+    packed, columns = deque[bytes](), dict[str, Any]()
+    for row in _json_rows(path):
+        packed.append(marshal.dumps(row))
+        columns |= row
+    names = spellings(columns, [*text, *known])
+    rows = (marshal.loads(packed.popleft()) for _ in range(len(packed)))
     if any(name != spelled for name, spelled in names.items()):
-        return [{names[name]: value for name, value in row.items()} for row in rows]
-    return rows
+        rows = ({names[name]: value for name, value in row.items()} for row in rows)
+    return list(names.values()), rows
+
+
+def _emptied(batches: list[pa.RecordBatch]) -> Iterator[Row]:
+    batches.reverse()
+    while batches:
+        yield from batches.pop().to_pylist()
+        pa.default_memory_pool().release_unused()
 
 
 def read_columns(
@@ -68,13 +89,19 @@ def holds_json_key(path: Location, name: str) -> bool:
 
 def read_lines(path: Location, storage: Storage | None = None) -> list[tuple[int, str]]:
     """The number and stripped text of each line that is not blank."""
-    lines = enumerate(re.split(r"\r\n?|\n", _read_text(path, storage)), 1)
-    return [(number, line.strip()) for number, line in lines if line.strip()]
+    return [(number, line.strip()) for number, line in _lines(_read_text(path, storage))]
+
+
+def _lines(text: str) -> Iterator[tuple[int, str]]:
+    return (
+        (number, line) for number, found in enumerate(_LINE.finditer(text), 1) if (line := found[1]).strip()
+    )
 
 
 def clean_path(cell: Any) -> str:
     """A path as it was typed in a table, with forward slashes and no leading `./`."""
-    return re.sub(r"^(\./+)+", "", str(cell).strip().replace("\\", "/"))
+    path = str(cell).strip().replace("\\", "/")
+    return re.sub(r"^(\./+)+", "", path) if path.startswith("./") else path
 
 
 def _extension(path: Location) -> str:
@@ -114,23 +141,23 @@ def _parse(text: str, path: Location, first_line: int = 1) -> Any:
         raise UsageError(f"{_shown(path)} cannot be read as JSON: {error}.") from None
 
 
-def _json_rows(path: Location, storage: Storage | None = None) -> list[dict[str, Any]]:
+def _json_rows(path: Location, storage: Storage | None = None) -> Iterator[Row]:
     """A list of objects, or an object on each line. Files of either kind go by either extension."""
     text = _read_text(path, storage)
     if re.match(r"\s*\{.*\}[ \t]*(\r|\n|$)", text):
-        lines = enumerate(re.split(r"\r\n?|\n", text), 1)
-        rows = [_parse(line, path, number) for number, line in lines if line.strip()]
-    else:
-        rows = _parse(text, path)
-    if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
-        raise UsageError(
-            f"{_shown(path)} is not a table; give a list of objects, or one object on each line."
-        )
-    return rows
+        rows: Any = (_parse(line, path, number) for number, line in _lines(text))
+    elif not isinstance(rows := _parse(text, path), list):
+        rows = [None]
+    for row in rows:
+        if not isinstance(row, dict):
+            raise UsageError(
+                f"{_shown(path)} is not a table; give a list of objects, or one object on each line."
+            )
+        yield row
 
 
 def _json_columns(path: Location, storage: Storage | None) -> pa.Table:
-    rows, columns = _json_rows(path, storage), {}
+    rows, columns = list(_json_rows(path, storage)), {}
     for name in dict.fromkeys(name for row in rows for name in row):
         try:
             columns[name] = pa.array([row.get(name) for row in rows])

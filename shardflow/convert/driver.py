@@ -21,11 +21,10 @@ from shardflow.errors import BadDataError, UsageError
 from shardflow.sample import KEY
 from shardflow.shards.dataset import Dataset
 from shardflow.shards.index_file import Receipt
-from shardflow.shards.writer import gather
-from shardflow.storage import Storage, is_local, normalize, parse_size
+from shardflow.shards.planning_tables import gather
+from shardflow.storage import Location, Storage, is_local, normalize, parse_size
 from shardflow.tasks import check_pool, run_tasks
 
-Location = str | os.PathLike[str]
 Progress = Callable[[str, int, int | None], object]  # a phase, the samples done, and their total if known
 T = TypeVar("T")
 

@@ -78,8 +78,9 @@ def read_files(
         uses = Counter([*stems, *folder.media])
         for name, stem in zip(folder.media, stems, strict=True):
             key = prefix + (stem if uses[stem] == 1 else name)
-            sample = Sample(key, {field: folder.path / name}, dict(metadata[class_name]), {field: kind})
-            yield _with_sidecars(sample, folder.path / name, stem, folder) if folder.others else sample
+            path = folder.path / name
+            sample = Sample(key, {field: path}, dict(metadata[class_name]), {field: kind})
+            yield _with_sidecars(sample, path, stem, folder) if folder.others else sample
 
 
 def _with_sidecars(sample: Sample, media: Path, stem: str, folder: Folder) -> Sample | Deferred:

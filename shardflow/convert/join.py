@@ -6,7 +6,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from shardflow.convert.label_lists import CLAIMED_FRAMES, Row
+from shardflow.codecs.tables import Row
+from shardflow.convert.label_lists import CLAIMED_FRAMES
 from shardflow.convert.metadata_table import MetadataTable
 from shardflow.convert.plan import contents_of
 from shardflow.convert.reader import Deferred, Options
@@ -33,40 +34,43 @@ def join_table(
     table = MetadataTable(path, options, classes=classes)
     relabels = classes and table.has_labels  # the table's labels take the place of those from class folders
     own = replace(options, info=deepcopy(options.info)) if relabels else options
-    users: dict[str, str] = {}
-    left_over, example = 0, ""
+    users: list[str | None] = [None] * len(table.numbers)  # the key of the sample that each row fits
+    prefix, left_over, example = f"{base}/", 0, ""
     for sample in read(own):
-        if relabels and "class_name" in sample.metadata:
-            rest = {
-                name: value for name, value in sample.metadata.items() if name not in ("label", "class_name")
+        metadata = sample.metadata
+        if relabels and "class_name" in metadata:
+            metadata = {
+                name: value for name, value in metadata.items() if name not in ("label", "class_name")
             }
-            sample = replace(sample, metadata=rest)
         first = next(contents_of(sample), None)
-        name = table.find(f"{base}/{sample.key}", first.suffix if isinstance(first, Path) else "")
+        name = table.find(prefix + sample.key, first.suffix if isinstance(first, Path) else "")
         if name is not None:
-            if (other := users.setdefault(name, sample.key)) != sample.key:
+            number = table.numbers[name]
+            if (other := users[number]) not in (None, sample.key):
                 raise UsageError(
                     f"the row {name!r} of {table.path} fits both {other!r} and {sample.key!r}; "
                     "give each its path with the folders."
                 )
-            yield _with_row(sample, dict(table.rows[name]), table.path)
+            users[number] = sample.key
+            yield _with_row(sample, metadata, table.row(number), table.path)
             continue
         left_over, example = left_over + 1, example or sample.key
         if unmatched == "keep":
-            yield sample
+            yield _described(sample, metadata)
         else:
             options.drop(sample.key, f"it has no row in {table.path.name}")
-    if left_over and not users:
+    if left_over and not any(users):
         raise UsageError(
-            f"no row of {table.path} fits a sample: it has names such as {next(iter(table.rows))!r}, and the "
-            f"samples have keys such as {example!r}; check --root, or choose a column with --set join=COLUMN."
+            f"no row of {table.path} fits a sample: it has names such as {next(iter(table.numbers))!r}, "
+            f"and the samples have keys such as {example!r}; check --root, "
+            "or choose a column with --set join=COLUMN."
         )
     if left_over and unmatched == "keep":
         options.warn(
             f"{table.path.name} has no row for {left_over:,} of the samples, such as {example!r}. "
             "They are stored without its columns; --set unmatched=drop leaves them out."
         )
-    unused = [name for name in table.rows if name not in users]
+    unused = [name for name, user in zip(table.numbers, users, strict=True) if user is None]
     for name in unused:
         report = options.reject if selects else options.drop
         report(name, f"{table.path.name} lists it, but {base} has no such sample")
@@ -76,14 +80,23 @@ def join_table(
         )
 
 
-def _with_row(sample: Sample | Deferred, row: Row, table: Path) -> Sample | Deferred:
-    _check_column_order(sample, row.pop(CLAIMED_FRAMES, None), row.get("label"), table)
+def _described(sample: Sample | Deferred, metadata: Row) -> Sample | Deferred:
+    if isinstance(sample, Sample):
+        return Sample(
+            sample.key, sample.fields, metadata, sample.kinds
+        )  # several times quicker than `replace`
+    return replace(sample, metadata=metadata)
+
+
+def _with_row(sample: Sample | Deferred, metadata: Row, row: Row, table: Path) -> Sample | Deferred:
+    if CLAIMED_FRAMES in row:
+        _check_column_order(sample, row.pop(CLAIMED_FRAMES), row.get("label"), table)
     stored = {*sample.kinds, *(sample.fields if isinstance(sample, Sample) else ())}
     replaced = sorted(stored & row.keys())
     for name in replaced:
         if Field.parse(sample.kinds.get(name, Field())).kind != Kind.OPAQUE:
             raise UsageError(f"the column {name!r} of {table} has the name of a stored field; rename it.")
-    sample = replace(sample, metadata=sample.metadata | row)
+    sample = _described(sample, metadata | row)
     if not replaced:
         return sample
     if isinstance(sample, Deferred):

@@ -6,11 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from shardflow.codecs import picture, video
-from shardflow.codecs.tables import clean_path, read_json, read_lines
+from shardflow.codecs.tables import Row, clean_path, read_json, read_lines
 from shardflow.convert.reader import Options
 from shardflow.errors import UsageError
-
-Row = dict[str, Any]
 
 CLAIMED_FRAMES = "__claimed_frames__"  # checked against the folder, and never stored
 MEDIA_EXTENSION = re.compile(rf"\.({'|'.join([*video.EXTENSIONS, *picture.EXTENSIONS])})$", re.I)

@@ -1,5 +1,6 @@
 """Cuts a reader's samples into shards. The samples wait in a temporary file, so memory stays small."""
 
+import copyreg
 import io
 import os
 import pickle
@@ -8,7 +9,8 @@ import tempfile
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
+from functools import lru_cache
+from pathlib import Path, PosixPath
 from typing import IO, Any, NamedTuple
 
 import cloudpickle
@@ -55,7 +57,7 @@ class Listing:
     def fill(self, samples: Iterable[Sample | Deferred]) -> None:
         numbers, start = array("Q"), 0
         for sample in samples:
-            if not isinstance(sample, Sample | Deferred):
+            if not isinstance(sample, (Sample, Deferred)):
                 raise UsageError(f"the reader gave a {type(sample).__name__}; yield a Sample or a Deferred.")
             if measured := self._measure(sample):
                 self._declare(sample)
@@ -157,10 +159,26 @@ class _CodePickler(cloudpickle.Pickler):
         return NotImplemented if by_name else (pickle.loads, (cloudpickle.dumps(value),))
 
 
+def _reduce_path(path: Path) -> tuple[Any, ...]:
+    """A path's own pickle lists its parts, and parsing them all again costs more than indexing a JPEG."""
+    folder, slash, name = str(path).rpartition("/")
+    return _path_in, (folder + slash, name)
+
+
+def _path_in(folder: str, name: str) -> Path:
+    return _folder(folder) / name
+
+
+_folder = lru_cache(maxsize=256)(Path)
+_REDUCERS = copyreg.dispatch_table | {PosixPath: _reduce_path}
+
+
 def _pickle(sample: Sample | Deferred) -> bytes:
     """The same bytes for equal samples, so that they can be stamped."""
     file = io.BytesIO()
     pickler = _CodePickler(file) if isinstance(sample, Deferred) else pickle.Pickler(file)
+    if isinstance(sample, Sample):
+        pickler.dispatch_table = _REDUCERS
     pickler.fast = True  # keeps no memo, which would tell equal strings from identical ones
     try:
         pickler.dump(sample)
@@ -174,12 +192,12 @@ def contents_of(sample: Sample | Deferred) -> Iterator[Content]:
         yield from sample.sources
         return
     for name, value in sample.fields.items():
-        if isinstance(value, Path | Encoded):
+        if isinstance(value, (Path, Encoded)):
             yield value
             continue
         members = list(value.values()) if isinstance(value, Mapping) else value
         for content in members if isinstance(members, Sequence) else [value]:
-            if not isinstance(content, Path | Encoded):
+            if not isinstance(content, (Path, Encoded)):
                 raise UsageError(
                     f"field {name!r} of {sample.key!r} holds a {type(content).__name__}; "
                     "give a Path or Encoded bytes, or put the value in the metadata."

@@ -17,11 +17,11 @@ from shardflow.shards.indexer import read_index
 from shardflow.shards.layout import Layout, Slot
 from shardflow.shards.locate import open_dataset
 from shardflow.shards.manifest import Shard
+from shardflow.shards.planning_tables import table_digest
 from shardflow.shards.record import Record
 from shardflow.shards.scan import data_of
 from shardflow.shards.tar_reader import Entry, entries
 from shardflow.shards.tar_set import Location, Locations
-from shardflow.shards.writer import table_digest
 from shardflow.storage import Storage, join, redact
 from shardflow.tasks import run_tasks
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from shardflow.codecs import video
 from shardflow.errors import BadDataError
@@ -67,12 +68,12 @@ def _scalars(metadata: Mapping[str, Any], prefix: str = "") -> Row:
     """`{"quality": {"iou": 0.9}}` gives the column `quality.iou`. Lists stay in the tar alone."""
     row: Row = {}
     for name, value in metadata.items():
-        if isinstance(value, Mapping) and not prefix:
-            row |= _scalars(value, f"{name}.")
-        elif isinstance(value, str):
+        if isinstance(value, str):
             row[printable(f"{prefix}{name}")] = printable(value)
-        elif isinstance(value, int | float):
+        elif isinstance(value, (int, float)):
             row[printable(f"{prefix}{name}")] = value
+        elif isinstance(value, Mapping) and not prefix:
+            row |= _scalars(value, f"{name}.")
     return row
 
 
@@ -81,11 +82,26 @@ def to_table(rows: Sequence[Row]) -> pa.Table:
     return pa.table({name: _column(name, [row.get(name) for row in rows]) for name in names})
 
 
+def to_parquet(table: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink, compression="zstd")
+    return sink.getvalue().to_pybytes()
+
+
+def _fitting(value: Any, kind: pa.DataType) -> Any:
+    """Where nothing was measured, metadata of the same name may hold anything."""
+    try:
+        return pa.scalar(value, kind).as_py()
+    except (pa.ArrowException, OverflowError):
+        return None
+
+
 def _column(name: str, values: list[Any]) -> pa.Array:
     if name in MEASURED.names:
+        kind = MEASURED.field(name).type
         with suppress(pa.ArrowException, OverflowError):
-            return pa.array(values, MEASURED.field(name).type)
-        return pa.nulls(len(values), MEASURED.field(name).type)  # only metadata of that name, and not numbers
+            return pa.array(values, kind)
+        return pa.array([_fitting(value, kind) for value in values], kind)
     try:
         return pa.array(values)
     except (pa.ArrowException, OverflowError):

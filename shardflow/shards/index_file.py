@@ -2,9 +2,10 @@
 
 directory   where each block starts, and where the last one ends (uint64)
 blocks      a checksum, then a list of packed records
-receipt     a checksum, then the shard's manifest entry and planning rows, for `finish` to gather
+receipt     a checksum, then the shard's manifest entry and planning rows, for `gather`
 """
 
+import json
 from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -16,26 +17,28 @@ import pyarrow.parquet as pq
 import xxhash
 
 from shardflow.errors import BadDataError
-from shardflow.shards.columns import Row, describe, to_table
+from shardflow.shards.columns import Row, describe, to_parquet, to_table
 from shardflow.shards.layout import Layout
 from shardflow.shards.manifest import Shard
 from shardflow.shards.record import Record
 
 _BLOCK_BYTES = 16 << 10
+_FEW_ROWS = 256  # Parquet takes longer to start than these take to pack
 _OFFSET = np.dtype("<u8")
 
 
 class Receipt(NamedTuple):
     shard: Shard
     fields: dict[str, str] | None
-    rows: pa.Table
+    rows: pa.Table | list[Row]
     notes: dict[str, Any]  # whatever the writer needs to recognise its own finished work
 
 
 class IndexBuilder:
-    """Collects the records of one shard."""
+    """Collects the records of one shard. A file `for_cache` is in no dataset, and may hold rows as JSON."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, for_cache: bool = False) -> None:
+        self._for_cache = for_cache
         self._records: list[bytes] = []
         self._rows: list[Row] = []
 
@@ -55,10 +58,13 @@ class IndexBuilder:
             _sealed(records[at : at + step], int(shard.id, 16) ^ at) for at in range(0, len(records), step)
         ]
         directory = np.array([*accumulate(map(len, blocks), initial=directory_size(shard))], _OFFSET)
-        rows = pa.BufferOutputStream()
-        pq.write_table(to_table(self._rows), rows, compression="zstd")
-        receipt = _sealed([shard, fields, rows.getvalue().to_pybytes(), notes or {}], 0)
+        receipt = _sealed([shard, fields, self._stored_rows(), notes or {}], 0)
         return shard, b"".join([directory.tobytes(), *blocks, receipt])
+
+    def _stored_rows(self) -> bytes | str:
+        if self._for_cache and len(self._rows) <= _FEW_ROWS:
+            return json.dumps(self._rows)
+        return to_parquet(to_table(self._rows))
 
 
 def directory_size(shard: Shard) -> int:
@@ -80,9 +86,10 @@ def parse_receipt(index_file: bytes) -> Receipt:
     blocks_start = int.from_bytes(index_file[:8], "little")
     blocks_end = int.from_bytes(index_file[max(blocks_start - 8, 0) : blocks_start], "little")
     shard, fields, rows, notes = _unsealed(memoryview(index_file)[blocks_end:], 0)
-    return Receipt(
-        Shard(*shard), fields, pq.ParquetFile(pa.BufferReader(rows)).read(use_threads=False), notes
-    )
+    if isinstance(rows, str):
+        return Receipt(Shard(*shard), fields, json.loads(rows), notes)
+    table = pq.ParquetFile(pa.BufferReader(rows)).read(use_threads=False)
+    return Receipt(Shard(*shard), fields, table, notes)
 
 
 def _sealed(value: list[Any], seed: int) -> bytes:

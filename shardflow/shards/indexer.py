@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 from shardflow.errors import BadDataError, MissingFileError, UsageError
 from shardflow.shards import index_file
-from shardflow.shards.index_file import Receipt
+from shardflow.shards.index_file import IndexBuilder, Receipt
 from shardflow.shards.manifest import Manifest, index_path
+from shardflow.shards.planning_tables import gather
 from shardflow.shards.scan import scan, schema_of
-from shardflow.shards.writer import gather
 from shardflow.storage import Storage, join, redact
+from shardflow.storage.local import write_unflushed
 from shardflow.tasks import run_tasks
 
 _MAX_TASK_TARS = 32  # so that tiny tars do not each pay for a message to a worker
@@ -33,6 +34,7 @@ class Indexer:
     storage: Storage
     root: str
     out: str
+    for_cache: bool = False  # its files are not flushed: one that a crash damages fails its checksum
 
     def run(
         self,
@@ -58,16 +60,20 @@ class Indexer:
         return gather(self.storage, self.out, self._receipts(paths), start)
 
     def _update(self, task: Sequence[tuple[str, str | None]]) -> Done:
-        infos, writes = {}, []
-        with ThreadPoolExecutor(len(task)) as writers:  # a tiny tar's time goes into waiting for its write
+        infos, writes, scanned = {}, [], 0
+        with ThreadPoolExecutor(len(task)) as writers:  # a tiny tar's time goes into waiting for its flush
             for path, known_id in task:
                 if schema := schema_of(self.storage, join(self.root, path)):
                     infos[path] = json.dumps(schema.info)
                 if data := self._new_index(path, known_id, own=schema is not None and self.out == self.root):
-                    writes.append(writers.submit(self.storage.write, join(self.out, index_path(path)), data))
+                    scanned, url = scanned + 1, join(self.out, index_path(path))
+                    if self.for_cache:
+                        write_unflushed(url, data)
+                    else:
+                        writes.append(writers.submit(self.storage.write, url, data))
         for write in writes:
             write.result()
-        return Done(len(writes), len(task) - len(writes), infos)
+        return Done(scanned, len(task) - scanned, infos)
 
     def _new_index(self, path: str, known_id: str | None, *, own: bool) -> bytes | None:
         """None if the old one is right. A dataset's `own` has no stamp, so that its bytes never vary."""
@@ -80,7 +86,8 @@ class Indexer:
             current = old is not None and old.notes["stamp"] == stamp
         if old and current and old.shard.path == path and known_id in (None, old.shard.id):
             return None
-        shard, data = scan(self.storage, self.root, path, {} if own else {"stamp": stamp})
+        notes = {} if own else {"stamp": stamp}
+        shard, data = scan(self.storage, self.root, path, notes, IndexBuilder(for_cache=self.for_cache))
         if known_id not in (None, shard.id):  # new checksums would make the damage look right
             raise BadDataError(
                 f"{redact(url)} is not as it was converted; restore it, or, to accept it as it is, "

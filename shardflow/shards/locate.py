@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from shardflow.errors import BadDataError, MissingFileError, UsageError
 from shardflow.shards.dataset import Dataset
-from shardflow.shards.manifest import FORMAT_VERSION, Manifest
+from shardflow.shards.manifest import FORMAT_VERSION, Manifest, index_path
 from shardflow.shards.tar_set import (
     Location,
     Locations,
@@ -106,17 +106,26 @@ def _subset(
 def _from_cache(storage: Storage, root: str, paths: list[str], as_indexed: bool) -> Dataset:
     """The tars of a folder share their index files, and each choice of them has a manifest of its own."""
     home = str(cache_home() / "tars" / _digest([FORMAT_VERSION, os.path.realpath(root)]))
-    choice = join(home, f"{_CHOICES}/{_digest([(path, storage.stamp(join(root, path))) for path in paths])}")
-    if (manifest := read_manifest(storage, choice)) is None:
+    tars = [(path, storage.stamp(join(root, path))) for path in paths]
+    if (manifest := read_manifest(storage, _choice(storage, home, tars))) is None:
         if as_indexed:
             raise UsageError(f"the tars in {root} have no index, or have changed; run `shardflow index`.")
         with explained("write", home):
             os.makedirs(home, exist_ok=True)
         with FileLock(join(home, "lock")):
-            if (manifest := read_manifest(storage, choice)) is None:
+            if (manifest := read_manifest(storage, _choice(storage, home, tars))) is None:
                 manifest = _index(storage, root, paths, home)
-                manifest.write(storage, choice)
+                manifest.write(storage, _choice(storage, home, tars))
     return Dataset(storage, manifest, root, home)
+
+
+def _choice(storage: Storage, home: str, tars: list[tuple[str, str]]) -> str:
+    """Where the manifest of these stamped tars is kept. It is not found once an index file is lost or cut."""
+    try:
+        sizes = [storage.size(join(home, index_path(path))) for path, _ in tars]
+    except MissingFileError:
+        sizes = []
+    return join(home, f"{_CHOICES}/{_digest([tars, sizes])}")
 
 
 def _index(storage: Storage, root: str, paths: list[str], home: str) -> Manifest:
@@ -132,7 +141,8 @@ def _index(storage: Storage, root: str, paths: list[str], home: str) -> Manifest
         if done.scanned:  # they may rest on the index files just replaced, and are quick to make again
             shutil.rmtree(join(home, _CHOICES), ignore_errors=True)
 
-    return Indexer(storage, root, home).run(paths, {}, forget_others, workers=None if parallel else 1)
+    indexer = Indexer(storage, root, home, for_cache=True)
+    return indexer.run(paths, {}, forget_others, workers=None if parallel else 1)
 
 
 def _digest(value: object) -> str:

@@ -1,6 +1,8 @@
 """Member names: `<key>.<suffix>`, percent-escaped wherever `webdataset` or tar would misread them."""
 
 import re
+from functools import lru_cache
+from typing import Any
 from urllib.parse import unquote
 
 SCHEMA_MEMBER = "__shardflow__"
@@ -10,12 +12,14 @@ METADATA = "json"  # the member whose entries become fields of the item
 _UNSAFE_IN_KEY = re.compile(r"[%.\\\x00-\x1f\udc80-\udcff]|^_(?=_)|^/|/$|(?<=/)/")
 # `webdataset` puts suffixes in lower case, and takes a name that ends in `__` for metadata.
 _UNSAFE_IN_NAME = re.compile(r"[^a-z0-9_-]|^_")
+_NUMBER = re.compile(r"([0-9]+)")
 
 
 def escape_key(key: str) -> str:
     return _UNSAFE_IN_KEY.sub(_escaped, key)
 
 
+@lru_cache(maxsize=1024)
 def escape_name(name: str) -> str:
     """For a field's name or a view's id."""
     return _UNSAFE_IN_NAME.sub(_escaped, name)
@@ -31,8 +35,9 @@ def _escaped(match: re.Match[str]) -> str:
 
 def natural_order(name: str) -> tuple[list[str | int], str]:
     """A sort key that puts `2.jpg` before `10.jpg`."""
-    parts = re.split(r"([0-9]+)", name.casefold())
-    return [int(part) if number % 2 else part for number, part in enumerate(parts)], name
+    parts: list[Any] = _NUMBER.split(name.casefold())
+    parts[1::2] = map(int, parts[1::2])
+    return parts, name
 
 
 def printable(text: str) -> str:

@@ -86,14 +86,13 @@ class Record(NamedTuple):
     @classmethod
     def of(cls, key: str, placed: Iterable[tuple[int, Probed]], fps: float | None = None) -> Self:
         """From each member's offset in the shard, and its entry."""
-        members = list(placed)
-        return cls(
-            key,
-            "/".join(member.suffix for _, member in members),
-            b"".join(MEMBER.pack(offset, *member[1:5]) for offset, member in members),
-            {at: member.details for at, (_, member) in enumerate(members) if member.details is not None},
-            fps,
-        )
+        suffixes, table, details = [], [], {}
+        for at, (offset, (suffix, size, digest, height, width, detail)) in enumerate(placed):
+            suffixes.append(suffix)
+            table.append(MEMBER.pack(offset, size, digest, height, width))
+            if detail is not None:
+                details[at] = detail
+        return cls(key, "/".join(suffixes), b"".join(table), details, fps)
 
     def pack(self) -> bytes:
         return msgpack.packb(self, unicode_errors="surrogateescape")

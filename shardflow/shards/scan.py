@@ -15,7 +15,9 @@ from shardflow.storage import Storage, join, redact
 MAX_COLUMNS = 256  # from a foreign shard's JSON, whose names may differ in every sample
 
 
-def scan(storage: Storage, root: str, path: str, notes: dict[str, Any]) -> tuple[Shard, bytes]:
+def scan(
+    storage: Storage, root: str, path: str, notes: dict[str, Any], index: IndexBuilder
+) -> tuple[Shard, bytes]:
     """The manifest entry and index file of a tar. For one that shardflow wrote, both are as they were."""
     url = join(root, path)
     with storage.open(url) as file, blaming(redact(url)):
@@ -31,7 +33,7 @@ def scan(storage: Storage, root: str, path: str, notes: dict[str, Any]) -> tuple
 
         schema, members = take_schema(entries(file), lambda entry: entry.data)
         samples, size = group(members, schema, look), storage.size(url)
-    index, layout, columns = IndexBuilder(), Layout(schema.fields if schema else None), set[str]()
+    layout, columns = Layout(schema.fields if schema else None), set[str]()
     for key, found in samples:
         metadata = metadata_of({suffix: data for suffix, (_, _, data) in found.items() if data is not None})
         placed = sorted((each[:2] for each in found.values()), key=lambda each: each[0])

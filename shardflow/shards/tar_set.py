@@ -8,10 +8,9 @@ from urllib.parse import unquote
 
 from shardflow.errors import MissingFileError, UsageError
 from shardflow.shards.manifest import MANIFEST, UNFINISHED, Manifest
-from shardflow.storage import Storage, is_local, join, normalize, parent, redact
+from shardflow.storage import Location, Storage, is_local, join, normalize, parent, redact
 from shardflow.storage.urls import is_http, split_query
 
-Location = str | os.PathLike[str]
 Locations = Location | Sequence[Location]
 
 _TAR_NAME = re.compile(r"(?i)\.(tar(\.(gz|bz2|xz|zst))?|tgz)$")

@@ -1,35 +1,29 @@
-"""Writes samples into a tar and its index file, and gathers finished shards into a dataset."""
+"""Writes samples into a tar and its index file."""
 
 import json
 import mmap
 import os
 import tarfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import xxhash
 
 from shardflow.errors import BadDataError, StorageError, UsageError
 from shardflow.sample import Kinds, parse_kinds
-from shardflow.shards.columns import common_schema, conform
-from shardflow.shards.index_file import IndexBuilder, Receipt
+from shardflow.shards.index_file import IndexBuilder
 from shardflow.shards.layout import Layout
-from shardflow.shards.manifest import Manifest, Shard, index_path
+from shardflow.shards.manifest import Shard
 from shardflow.shards.names import METADATA, SCHEMA_MEMBER, escape_key, escape_name, unescape
 from shardflow.shards.record import Probed, Record, probe
 from shardflow.shards.tar_header import tar_header
-from shardflow.storage import Storage, join
 
 _MAP_FROM_BYTES = 64 << 20
 _HELD_BYTES = 128 << 20
-_TABLE_BYTES = 64 << 20
-_TABLE_ROWS = 1_000_000
 
 
 class Encoded(NamedTuple):
@@ -100,7 +94,7 @@ class TarWriter:
                 raise UsageError(
                     f"a field cannot be named {name!r}; choose a name without dots, other than json."
                 )
-            if isinstance(value, Path | Encoded) and axis != "view":
+            if isinstance(value, (Path, Encoded)) and axis != "view":
                 parts = {"": value}
             elif isinstance(value, Mapping) and axis == "view":
                 parts = {f"{escape_name(view)}.": content for view, content in value.items()}
@@ -128,7 +122,7 @@ class TarWriter:
 
 def frame_rate(metadata: Mapping[str, Any]) -> float | None:
     fps = metadata.get("fps")
-    return float(fps) if isinstance(fps, int | float) and fps > 0 else None
+    return float(fps) if isinstance(fps, (int, float)) and fps > 0 else None
 
 
 def extension_of(content: Content) -> str:
@@ -149,10 +143,16 @@ def unreadable(content: Content, member: str, error: Exception) -> BadDataError:
 def bytes_of(content: Content) -> Any:
     if isinstance(content, Encoded):
         return content.data
-    with open(content, "rb", buffering=0) as file:
-        if os.fstat(file.fileno()).st_size < _MAP_FROM_BYTES:
-            return file.readall()
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)  # unmapped with its last reference
+    descriptor = os.open(content, os.O_RDONLY)  # a file object makes twice the system calls
+    try:
+        if (size := os.fstat(descriptor).st_size) >= _MAP_FROM_BYTES:
+            return mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)  # unmapped with its last reference
+        data = os.read(descriptor, size + 1)
+        while len(data) != size and (more := os.read(descriptor, 1 << 20)):
+            data += more
+        return data
+    finally:
+        os.close(descriptor)
 
 
 def _read_again(content: Content, entry: Probed) -> Any:
@@ -160,57 +160,3 @@ def _read_again(content: Content, entry: Probed) -> Any:
         if xxhash.xxh3_64_intdigest(data := bytes_of(content)) == entry.checksum:
             return data
     raise StorageError(f"{content} changed while it was being converted; run the command again.")
-
-
-def write_shard(
-    storage: Storage,
-    folder: str,
-    path: str,
-    samples: Iterable[Sample],
-    schema: Kinds,
-    info: Mapping[str, Any] | None = None,
-) -> Shard:
-    """Write one tar and then its index file, whose presence shows that the shard is finished."""
-    with storage.create(join(folder, path)) as file:
-        writer = TarWriter(file, schema, info or {})
-        for sample in samples:
-            writer.add(sample)
-        shard, index_file = writer.finish(path)
-    storage.write(join(folder, index_path(path)), index_file)
-    return shard
-
-
-def table_digest(data: bytes) -> str:
-    return xxhash.xxh3_64_hexdigest(data)[:8]
-
-
-def gather(storage: Storage, folder: str, receipts: Iterable[Receipt], manifest: Manifest) -> Manifest:
-    """Write the planning tables of finished shards. Returns `manifest` with them added, for you to write."""
-    shards, tables = list(manifest.shards), list(manifest.tables)
-    fields = manifest.fields
-    waiting: list[pa.Table] = []
-    rows = size = 0
-
-    def flush() -> None:
-        schema = common_schema(table.schema for table in waiting)
-        sink = pa.BufferOutputStream()
-        alike = (table if table.schema == schema else conform(table, schema) for table in waiting)
-        pq.write_table(pa.concat_tables(alike), sink, compression="zstd")
-        data = sink.getvalue().to_pybytes()
-        # Named by content, so that a job which is reading an earlier version never meets a changed file.
-        tables.append(f"index/samples-{len(tables):05d}-{table_digest(data)}.parquet")
-        storage.write(join(folder, tables[-1]), data)
-        waiting.clear()
-
-    for receipt in receipts:
-        shards.append(receipt.shard)
-        waiting.append(receipt.rows)
-        if receipt.fields is not None:
-            fields = (fields or {}) | receipt.fields
-        rows, size = rows + receipt.rows.num_rows, size + receipt.rows.nbytes
-        if rows >= _TABLE_ROWS or size >= _TABLE_BYTES:
-            flush()
-            rows = size = 0
-    if waiting:
-        flush()
-    return Manifest(shards, tables, fields, manifest.info)

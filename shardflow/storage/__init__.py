@@ -4,12 +4,13 @@ from shardflow.storage.cache import Cache
 from shardflow.storage.counters import Counters
 from shardflow.storage.ranges import Read, merge_ranges, parse_size
 from shardflow.storage.retry import Retry
-from shardflow.storage.storage import Storage
+from shardflow.storage.storage import Location, Storage
 from shardflow.storage.urls import cache_home, is_local, join, normalize, parent, redact
 
 __all__ = [
     "Cache",
     "Counters",
+    "Location",
     "Read",
     "Retry",
     "Storage",

@@ -18,12 +18,23 @@ from shardflow.storage.ranges import cut_short
 
 MAX_OPEN_FILES = 128
 _LARGE_READ = 1 << 26
+_WAYS_OUT: dict[int | None, str] = {
+    **dict.fromkeys([errno.EEXIST, errno.ENOTDIR], "part of that path is a file, so name another folder"),
+    **dict.fromkeys([errno.EACCES, errno.EPERM], "change its permissions, or name a place that you may use"),
+    **dict.fromkeys([errno.ENOSPC, errno.EDQUOT, errno.EFBIG], "make room, then run the command again"),
+    errno.EISDIR: "name a file, or move that folder away",
+    errno.ENOENT: "check that its folder is still there",
+    errno.EROFS: "name a place that can be written to",
+    errno.EMFILE: "raise the limit with `ulimit -n`",
+    errno.ENAMETOOLONG: "use a shorter name",
+}
 
 
 def _explain(error: OSError, verb: str, path: str) -> StorageError:
     missing = verb == "read" and error.errno in (errno.ENOENT, errno.ENOTDIR)
+    way_out = "check the path" if missing else _WAYS_OUT.get(error.errno, "check the disk, then try again")
     return (MissingFileError if missing else StorageError)(
-        f"Cannot {verb} {path}: {error.strerror or error}."
+        f"Cannot {verb} {path}: {error.strerror or error}; {way_out}."
     )
 
 
@@ -151,6 +162,16 @@ class LocalFiles:
                     os.remove(partial)
                 raise
         self._forget(path)
+
+
+def write_unflushed(path: str, data: bytes) -> None:
+    """For a cache's file, under its lock. Others see it whole, but it may not outlast a power cut."""
+    with explained("write", path):
+        if not os.path.isdir(folder := os.path.dirname(path)):
+            os.makedirs(folder, exist_ok=True)
+        with open(partial := f"{path}.partial", "wb") as file:
+            file.write(data)
+        os.replace(partial, path)
 
 
 def _claim_partial(path: str) -> tuple[str, int]:

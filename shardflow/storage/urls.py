@@ -31,6 +31,8 @@ def is_http(url: str) -> bool:
 def normalize(url: str | os.PathLike[str]) -> str:
     """An absolute local path, or the URL as it is."""
     url = os.fspath(url)
+    if url.startswith("/"):
+        return os.path.normpath(url)
     if url.startswith("pipe:"):
         raise UsageError("A pipe: URL runs a command and cannot seek; read it with Stream instead.")
     if not is_local(url):

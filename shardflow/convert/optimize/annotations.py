@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from shardflow.codecs import arrays, colmap, rle
+from shardflow.codecs.nearest import nearest
 from shardflow.codecs.registry import CODECS, guarded
 from shardflow.convert.optimize.members import Place, Recoded, inflated, size_at
-from shardflow.convert.optimize.pixels import nearest, scaled_size
+from shardflow.convert.optimize.pixels import scaled_size
 from shardflow.errors import UsageError
 from shardflow.sample import COORDINATES, Field, Kind, Size
 from shardflow.shards.writer import Content, Encoded, Sample

@@ -20,14 +20,6 @@ def scaled_size(size: Size, short_side: int | None) -> Size:
     return (short_side, long) if size[0] == short else (long, short_side)
 
 
-def nearest(array: np.ndarray, size: Size, row_axis: int = 0) -> np.ndarray:
-    """Scale by taking the value under each new pixel's centre. Columns are the axis after the rows."""
-    for axis, length in enumerate(size, row_axis):
-        if length != array.shape[axis]:
-            array = array.take((2 * np.arange(length) + 1) * array.shape[axis] // (2 * length), axis)
-    return array
-
-
 def psnr(pairs: Iterable[tuple[np.ndarray, np.ndarray]]) -> float:
     """Over all pairs of uint8 pictures. Sums are whole numbers, so that every machine decides alike."""
     error = values = 0

@@ -8,7 +8,8 @@ import simplejpeg
 from PIL import Image
 
 from shardflow.codecs import arrays, jpeg, lz4, picture
-from shardflow.convert.optimize.pixels import MAX_GROWTH, MIN_PSNR, nearest, psnr
+from shardflow.codecs.nearest import nearest
+from shardflow.convert.optimize.pixels import MAX_GROWTH, MIN_PSNR, psnr
 from shardflow.sample import Size
 from shardflow.shards.writer import Encoded
 

@@ -9,10 +9,11 @@ import numpy as np
 from av.video.reformatter import ColorRange, Interpolation, VideoReformatter
 
 from shardflow.codecs import video
+from shardflow.codecs.nearest import nearest
 from shardflow.codecs.video.container import DECODER_OPTIONS, open_container
 from shardflow.codecs.video.pixels import to_rgb
 from shardflow.codecs.video.table import Orientation
-from shardflow.convert.optimize.pixels import MAX_GROWTH, MIN_PSNR, nearest, psnr
+from shardflow.convert.optimize.pixels import MAX_GROWTH, MIN_PSNR, psnr
 from shardflow.convert.optimize.stills import compressed
 from shardflow.convert.optimize.transcode import Repaint, transcode
 from shardflow.sample import Size
