@@ -37,3 +37,8 @@ def aligned(rows: Iterable[Sequence[str]], indent: str = "  ") -> list[str]:
     table = list(rows)
     widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
     return [(indent + "  ".join(map(set_cell_size, row, widths))).rstrip() for row in table]
+
+
+def first_of(name: str, total: int) -> str:
+    """Stands for a list of so many names."""
+    return f"{name!r} and {total - 1:,} more" if total > 1 else repr(name)

@@ -15,7 +15,17 @@ from shardflow.codecs.rle import Mask
 from shardflow.convert import convert
 from shardflow.recipes import video_grounding
 from tests.examples import run_examples
-from tests.grounding_files import HEIGHT, PHRASES, WIDTH, add_prompts, converted, overlap, stills, veval
+from tests.grounding_files import (
+    HEIGHT,
+    PHRASES,
+    WIDTH,
+    add_prompts,
+    converted,
+    masklet,
+    overlap,
+    stills,
+    veval,
+)
 
 
 @pytest.fixture(scope="module")
@@ -132,7 +142,45 @@ def test_limits_are_applied_on_the_index_and_counted(videos, options, skipped, k
 
 def test_the_cap_counts_masklets_that_the_first_frame_lacks(videos):
     with pytest.raises(sf.UsageError, match="3 with over max_masklets=2"):
-        video_grounding(videos[2], max_masklets=2)
+        video_grounding(videos[2], train=False, max_masklets=2)
+
+
+def test_evaluation_keeps_long_and_crowded_videos(tmp_path):
+    document = veval(tmp_path, [101, 2])  # 303 queries over the first one's frames
+    document["annotations"] += [masklet(1, 1, 8, 2) | {"id": 1000 + n} for n in range(300)]
+    document["video_np_pairs"][3]["num_masklets"] = 301
+    pipeline = video_grounding(converted(document, tmp_path), train=False, masks=False)
+    long, crowded = pipeline
+    assert (pipeline.skipped, len(long.find_queries), len(crowded.images[0].objects)) == ({}, 303, 302)
+
+
+def test_the_cap_on_a_training_clip_counts_the_masklets_in_it(videos):
+    _, document, data = videos
+    for datapoint in video_grounding(data, frames=1, max_masklets=2):  # a frame shows two of the three
+        assert targets(datapoint) == plain_targets(document, int(datapoint.key[1:]), positions_of(datapoint))
+    pipeline, asked = video_grounding(data, max_masklets=2), set()
+    for datapoint in (datapoint for _ in range(5) for datapoint in pipeline):
+        asked.add(texts := frozenset(query.query_text for query in datapoint.find_queries))
+        assert len({each.object_id for image in datapoint.images for each in image.objects}) <= 2
+        whole = plain_targets(document, int(datapoint.key[1:]), positions_of(datapoint))
+        assert targets(datapoint) == [target for target in whole if target[1] in texts]
+    assert {frozenset({"a cat", "a zebra"}), frozenset({"a dog", "a zebra"})} <= asked
+
+
+def test_a_query_that_alone_exceeds_the_cap_is_no_longer_exhaustive(tmp_path):
+    document = veval(tmp_path, [4])
+    document["annotations"], document["video_np_pairs"] = (
+        document["annotations"][:2],
+        document["video_np_pairs"][2:],
+    )
+    (datapoint,) = video_grounding(converted(document, tmp_path), max_masklets=1, exhaustive=True)
+    assert {each.object_id for image in datapoint.images for each in image.objects} == {0}
+    assert [query.is_exhaustive for query in datapoint.find_queries] == [False] * 4
+
+
+def test_excluded_samples_do_not_count_as_skipped(videos):
+    pipeline = video_grounding(videos[2], frames=8, exclude=["v1"])
+    assert pipeline.skipped == {"fewer than 8 frames": 1} and [each.key for each in pipeline] == ["v0"]
 
 
 def test_exhaustive_override(tmp_path):

@@ -1,6 +1,7 @@
 """The source for indexed tars."""
 
 import copy
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -13,7 +14,8 @@ from shardflow.sample import Kinds
 from shardflow.shards.layout import Layout, Selection
 from shardflow.shards.locate import Location, open_dataset
 from shardflow.stages.stage import Stage
-from shardflow.storage import Cache, Storage, redact
+from shardflow.storage import Cache, Storage, normalize, redact
+from shardflow.wording import first_of
 
 
 class Shards:
@@ -40,7 +42,9 @@ class Shards:
         storage_options: Mapping[str, Any] | None = None,
         cache: Cache | Location | None = None,
     ) -> None:
-        self.dataset = open_dataset(Storage(storage_options, cache), url, index)
+        names = [url] if isinstance(url, str | os.PathLike) else list(url)
+        self.dataset = open_dataset(Storage(storage_options, cache), names, index)
+        self._named = first_of(redact(normalize(names[0])), len(names))
         self.layout = Layout(self.dataset.manifest.fields, fields, kinds)
         self.fps = None if fps is None else float(fps)
         self._joined = None if columns is None else JoinColumns(self.dataset, columns)
@@ -58,7 +62,7 @@ class Shards:
         return len(self.dataset) - int(excluded)
 
     def __repr__(self) -> str:
-        return f"Shards({redact(self.dataset.root)!r})"
+        return f"Shards({self._named})"
 
     @property
     def classes(self) -> list[str] | None:
@@ -81,6 +85,12 @@ class Shards:
     def columns_id(self) -> str:
         """Changes whenever `scan` would give something else."""
         return f"{self.dataset.id} {self.fps} {self._joined and self._joined.id}"
+
+    def rows(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+        """Like `scan`, without the excluded samples."""
+        if not self._excluded:
+            return self.scan(columns)
+        return (rows.filter(~pc.field(EXCLUDED)).select(columns) for rows in self.scan([*columns, EXCLUDED]))
 
     def scan(self, columns: Sequence[str]) -> Iterator[pa.Table]:
         """These columns of the index for every sample, excluded or not, in order and in chunks."""

@@ -13,6 +13,7 @@ from shardflow.shards.tar_set import Locations, list_tars, refuse_uncommitted
 from shardflow.stages.stage import Stage, require, require_counts
 from shardflow.storage import Storage
 from shardflow.storage.patterns import MAX_NAMES, expand_braces
+from shardflow.wording import first_of
 
 
 class Stream:
@@ -20,7 +21,8 @@ class Stream:
 
     `fields`, `kinds` and `fps` mean what they do on `Shards`. `steps` sets the length of an epoch, which
     several ranks need; a rank that runs out starts over, marking its repeats in `__padding__`. Shuffling
-    permutes the tars, and then draws from a buffer of `shuffle_buffer` items.
+    permutes the tars, and then draws from a buffer of `shuffle_buffer` items. Without it, too few `steps`
+    to reach the end are an error.
     """
 
     def __init__(
@@ -49,5 +51,4 @@ class Stream:
         return StreamPlan(self.storage, self.urls, self.options, stages, batching)
 
     def __repr__(self) -> str:
-        more = f" and {len(self.urls) - 1:,} more" if len(self.urls) > 1 else ""
-        return f"Stream({shown(self.urls[0])!r}{more})"
+        return f"Stream({first_of(shown(self.urls[0]), len(self.urls))})"

@@ -25,6 +25,7 @@ from shardflow.stages.stride_sample import StrideSample
 from shardflow.stages.to_pil import ToPIL
 
 _MOST_WORKERS = 8
+_TRAINING_QUERIES, _TRAINING_MASKLETS = 81, 300  # SAM 3's limits. Evaluation has none unless it is given one.
 _COUNTS = [
     "num_annotated_frames",
     "num_masklets",
@@ -61,7 +62,7 @@ def video_grounding(
     queries_per_frame: int | None = None,
     exhaustive: bool = False,
     max_queries: int | None = None,
-    max_masklets: int = 300,
+    max_masklets: int | None = None,
     masks: bool = True,
     stages: Sequence[Stage] = (),
     size: int | tuple[int, int] | None = None,
@@ -90,6 +91,9 @@ def video_grounding(
     still = "image" in schema
     require(still or not tile, f"tile=True repeats a still, but {source!r} holds videos.")
     negatives = negatives or ("all" if still else "listed")
+    if train:
+        max_queries, max_masklets = max_queries or _TRAINING_QUERIES, max_masklets or _TRAINING_MASKLETS
+    sampled, length = train and not still, pc.field("num_annotated_frames")
     queries = SelectQueries(
         queries_per_frame,
         categories=source.dataset.manifest.info.get("categories") if negatives == "all" else None,
@@ -97,16 +101,17 @@ def video_grounding(
         negatives=negatives != "none",
         geometric=geometric,
         exhaustive=exhaustive,
+        max_masklets=max_masklets if sampled else None,  # the index cannot tell how many a clip will show
     )
-    sampled, length = train and not still, pc.field("num_annotated_frames")
-    max_queries = max_queries or (81 if train else 300)
     limits = {
         f"fewer than {frames} frames": length < (frames if sampled else 1),
         "no queries": queries.count() < 1,
-        f"over max_queries={max_queries}": queries.count() * (frames if sampled or tile else length)
-        > max_queries,
-        f"over max_masklets={max_masklets}": pc.field("num_masklets") > max_masklets,
     }
+    if max_queries:
+        shown = frames if sampled or tile else length
+        limits[f"over max_queries={max_queries}"] = queries.count() * shown > max_queries
+    if max_masklets and not sampled:
+        limits[f"over max_masklets={max_masklets}"] = pc.field("num_masklets") > max_masklets
     skipped = _count_skipped(source, limits)
     options.setdefault("shuffle", train)
     pipeline = GroundingPipeline(
@@ -132,7 +137,7 @@ def video_grounding(
 def _count_skipped(source: Shards, limits: Mapping[str, pc.Expression]) -> dict[str, int]:
     """Each sample counts towards the first limit that it breaks."""
     counts = dict.fromkeys(limits, 0)
-    for rows in source.scan(_COUNTS):
+    for rows in source.rows(_COUNTS):
         for reason, breaks in limits.items():
             kept = rows.filter(~breaks)
             counts[reason], rows = counts[reason] + rows.num_rows - kept.num_rows, kept

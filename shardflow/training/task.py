@@ -34,7 +34,7 @@ def make_task(url: str, settings: Settings) -> Task:
     stages.append(sf.Augment(sf.RandomResizedCrop(settings.size, scale=(0.6, 1)), sf.ColorJitter(0.2, 0.2)))
     if source.classes:
         classes, description = len(source.classes), f"{len(source.classes):,} classes"
-        if unlabelled := sum(rows["label"].null_count for rows in source.scan(["label"])):
+        if unlabelled := sum(rows["label"].null_count for rows in source.rows(["label"])):
             stages.insert(0, sf.Filter(pc.field("label").is_valid()))
             description += f" (leaving out {unlabelled:,} without a class)"
     else:

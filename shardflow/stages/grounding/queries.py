@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from random import Random
 from typing import Any
 
+import numpy as np
 import pyarrow.compute as pc
 
 from shardflow.sample import NOTES, Item
@@ -42,6 +43,9 @@ class SelectQueries(Stage):
     `chunk_size`, the nth of `Copies` asks the nth run of that many. Without `negatives`, phrases that match
     nothing go, and without `geometric`, so do queries with boxes or points. At most `limit` are then drawn.
     `exhaustive` marks every query as having all its objects annotated.
+
+    If the queries ask for over `max_masklets` of the masklets that the item's frames show, whole queries
+    are drawn while they fit. If none fits, the smallest keeps that many and is no longer exhaustive.
     """
 
     limit: int | None = None
@@ -51,9 +55,12 @@ class SelectQueries(Stage):
     negatives: bool = True
     geometric: bool = True
     exhaustive: bool = False
+    max_masklets: int | None = None
 
     def __post_init__(self) -> None:
-        require_counts("SelectQueries", limit=self.limit, chunk_size=self.chunk_size)
+        require_counts(
+            "SelectQueries", limit=self.limit, chunk_size=self.chunk_size, max_masklets=self.max_masklets
+        )
         require(
             not self.chunk_size or (self.categories and self.negatives),
             "chunks are cut from the list of all categories; use negatives='all' on data that has one.",
@@ -80,9 +87,11 @@ class SelectQueries(Stage):
         queries = [query for query in queries if self._keeps(query)]
         if self.limit and len(queries) > self.limit:
             queries = [queries[slot] for slot in sorted(rng.sample(range(len(queries)), self.limit))]
-        item["queries"] = (
-            [query | {"is_exhaustive": True} for query in queries] if self.exhaustive else queries
-        )
+        if self.exhaustive:
+            queries = [query | {"is_exhaustive": True} for query in queries]
+        if self.max_masklets and len(item["masklets"]) > self.max_masklets:
+            queries = _within(queries, np.asarray(item["boxes"]), self.max_masklets, rng)
+        item["queries"] = queries
         return item
 
     def _every_category(self, item: Item) -> list[Query]:
@@ -96,3 +105,19 @@ class SelectQueries(Stage):
 
     def _keeps(self, query: Query) -> bool:
         return self.geometric if query["prompt"] is not None else self.negatives or bool(query["masklets"])
+
+
+def _within(queries: list[Query], boxes: np.ndarray, most: int, rng: Random) -> list[Query]:
+    """Leaving out a whole query keeps the targets of the others complete."""
+    sightings = (boxes[..., 2:] > boxes[..., :2]).all(axis=-1).reshape(-1, boxes.shape[-2]).sum(axis=0)
+    shown = [{masklet for masklet in query["masklets"] if sightings[masklet]} for query in queries]
+    kept, used = [], set[int]()
+    for slot in rng.sample(range(len(queries)), len(queries)):
+        if len(used | shown[slot]) <= most:
+            kept.append(slot)
+            used |= shown[slot]
+    if kept or not queries:
+        return [queries[slot] for slot in sorted(kept)]
+    slot = min(range(len(queries)), key=lambda slot: len(shown[slot]))
+    longest = sorted(shown[slot], key=lambda masklet: (-sightings[masklet], masklet))[:most]
+    return [queries[slot] | {"masklets": sorted(longest), "is_exhaustive": False}]
