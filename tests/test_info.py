@@ -18,7 +18,7 @@ import shardflow as sf
 from shardflow.convert import convert
 from shardflow.inspecting import tallies
 from shardflow.inspecting.summary import summarize
-from shardflow.shards import writer
+from shardflow.shards import planning_tables
 from shardflow.shards.writer import Sample
 from shardflow.wording import one_line
 from tests.commands import shardflow
@@ -80,7 +80,7 @@ def test_other_peoples_tars_and_subsets_of_them(tmp_path):
 
 
 def test_captions_are_not_counted_past_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "_TABLE_ROWS", 10)
+    monkeypatch.setattr(planning_tables, "_TABLE_ROWS", 10)
     monkeypatch.setattr(tallies, "MAX_DISTINCT", 15)
     samples = [Sample(str(n), {}, {"caption": f"text {n}", "label": n % 3}) for n in range(30)]
     columns = summarize(sf.Shards(write_dataset(tmp_path, samples, [10] * 3)).dataset)["columns"]
@@ -155,6 +155,18 @@ def test_a_printed_pipeline_shows_its_plan(tmp_path):
         ("Map", "after decoding"),
     ]
     assert "StrideSample(frames=2, stride=(1, 3))" in str(pipeline)
+
+
+def test_a_side_table_leaves_the_printed_plan_its_marks(tmp_path):
+    source = sf.Shards(write_dataset(tmp_path, images(2)), columns={"key": ["00000"], "caption": ["new"]})
+    assert places(sf.Pipeline(source, sf.Decode(), sf.Resize(8)))[-1] == ("Resize", "fused into decoding")
+
+
+def test_a_source_is_printed_as_it_was_named(tmp_path):
+    url = write_dataset(tmp_path, numbered(3), [1, 1, 1])
+    assert repr(sf.Shards(tmp_path)) == f"Shards({url!r})"
+    assert repr(sf.Shards(f"{url}/0000{{0..1}}.tar")).endswith("/0000{0..1}.tar')")
+    assert repr(sf.Shards([f"{url}/00000.tar", f"{url}/00002.tar"])).endswith("/00000.tar' and 1 more)")
 
 
 def test_a_mix_and_a_stream_are_printed_too(tmp_path):

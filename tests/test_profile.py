@@ -56,6 +56,18 @@ def test_long_gops_and_large_pictures_get_advice_and_short_and_small_ones_none(t
     assert "--optimize" not in advised(wasteful, measured({"decode": 1, "collate": 39}))
 
 
+@pytest.mark.parametrize(("stage", "frames"), [(sf.ToPIL(), 2), (sf.TemporalDifference(), 4)])
+def test_frames_behind_other_work_are_counted(tmp_path, stage, frames):
+    demand = demand_of(clips(tmp_path, 96, stage))
+    assert (demand.frames_wanted, demand.frames_decoded) == (frames, 96)
+
+
+def test_a_streams_traffic_is_reported(tmp_path):
+    pipeline = sf.Pipeline(sf.Stream(write_dataset(tmp_path, images(2))))
+    text = profile_text(measure(sf.Loader(pipeline), 0, lambda *_: None), demand_of(pipeline), [], rate=10)
+    assert re.search(r"[1-9][\d.]* kB in 1 request", text) and "kB/s from storage" in text
+
+
 def test_a_map_that_holds_the_interpreter_gets_workers(tmp_path, monkeypatch):
     monkeypatch.setattr(advice, "own_cores", lambda: 4)
     pipeline, seconds = clips(tmp_path, 8, sf.Map(dict), sf.Resize(30)), {"Map(dict)": 30, "Resize": 5}

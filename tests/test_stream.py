@@ -2,6 +2,7 @@
 
 import pickle
 from collections import Counter
+from itertools import cycle, islice
 from pathlib import Path
 
 import psutil
@@ -72,11 +73,30 @@ def test_ranks_take_equal_steps_and_mark_their_repeats(tars, world_size):
         list(sf.Pipeline(sf.Stream(tars), rank=0, **options))
 
 
-def test_steps_that_leave_samples_unread_for_ever_are_pointed_out(tars, caplog):
-    assert len(list(sf.Pipeline(sf.Stream(tars, steps=10), batch_size=2))) == 10
-    assert not caplog.text
-    assert keys_of(sf.Pipeline(sf.Stream(tars, steps=2), batch_size=2)) == KEYS[:4]
-    assert "no epoch reads the rest" in caplog.text
+def test_steps_that_would_leave_samples_unread_for_ever_are_refused(tars):
+    def epoch(steps, *stages, **options):
+        data = sf.Pipeline(sf.Stream(tars, fields=FIELDS, steps=steps), *stages, **options)
+        return keys_of(islice(data, steps))  # as a trainer that stops at len()
+
+    assert epoch(10, batch_size=2) == epoch(7, batch_size=3) == KEYS
+    assert epoch(6, batch_size=3, drop_last=True) == KEYS[:18]
+    assert len(epoch(2, batch_size=2, shuffle=True)) == 4
+    for steps, options in [(2, {}), (6, {}), (5, {"drop_last": True})]:
+        with pytest.raises(sf.UsageError, match=f"steps={steps} .* no epoch would read the rest"):
+            epoch(steps, batch_size=3, **options)
+
+
+def test_items_that_still_wait_in_a_bucket_count_as_unread(clips):
+    stream = sf.Stream(clips, fields={"video": "mp4"}, steps=1)
+    with pytest.raises(sf.UsageError, match="no epoch would read the rest"):
+        list(sf.Pipeline(stream, sf.Decode(), sf.Bucket(frames=[4, 8]), batch_size=2))
+
+
+@pytest.mark.parametrize("piped", [False, True])
+def test_bytes_and_requests_are_counted(clips, piped):
+    loader = sf.Loader(sf.Pipeline(sf.Stream(f"pipe:cat {clips}" if piped else clips)))
+    assert len([*iter(loader)]) == 3
+    assert (loader.stats.requests, loader.stats.bytes) == (1, Path(clips).stat().st_size)
 
 
 @pytest.mark.parametrize("steps", [None, 15])
@@ -178,6 +198,26 @@ def test_random_stages_and_batching_in_a_webdataset_pipeline(clips):
     assert indices[1].min() >= 8
     with pytest.raises(sf.UsageError, match=r"put Decode\(\) first"):
         in_webdataset(clips, sf.Filter(lambda width: width > 0))
+
+
+@pytest.mark.parametrize("condition", [pc.field("widht") > 0, lambda widht: widht > 0])
+def test_a_misspelt_column_is_an_error_without_an_index(tars, condition, monkeypatch):
+    stages, message = (sf.Decode(fields=FIELDS), sf.Filter(condition)), "'widht', but the columns are width"
+    with pytest.raises(sf.UsageError, match=message):
+        in_webdataset(tars, *stages)
+    with pytest.raises(sf.UsageError, match=message):
+        next(iter(sf.Loader(sf.Pipeline(sf.Stream(tars), stages[1]), workers=2)))
+    monkeypatch.setattr("shardflow.stages.filter._PATIENCE", 30)
+    with pytest.raises(sf.UsageError, match=message):
+        in_webdataset(tars, cycle, *stages)
+
+
+def test_a_column_that_only_some_samples_have_is_null_in_the_others(tmp_path):
+    tar = write_tar(tmp_path / "a.tar", [("a.json", b"{}"), ("b.json", b'{"score": 1}'), ("c.json", b"{}")])
+    assert [
+        item["__key__"] for item in in_webdataset(tar, sf.Decode(), sf.Filter(pc.field("score") > 0))
+    ] == ["b"]
+    assert in_webdataset(tar, sf.Decode(), sf.Filter(pc.field("score") > 1)) == []
 
 
 def test_the_page_runs(tmp_path):

@@ -9,7 +9,6 @@ from shardflow.inspecting.measuring import PLANNING, STORAGE, Measurement
 from shardflow.pipeline.indexed_plan import IndexedPlan
 from shardflow.pipeline.pipeline import Pipeline
 from shardflow.pipeline.topology import own_cores
-from shardflow.stages.chain import Chain
 from shardflow.wording import format_size, number
 
 _NOTABLE_SHARE = 0.25  # of all the time
@@ -46,8 +45,7 @@ def _on_storage(pipeline: Pipeline) -> Iterator[str]:
 
 
 def _on_stages(pipeline: Pipeline, measured: Measurement) -> Iterator[str]:
-    plan = pipeline.work.plan
-    chains = [b.chain for b in plan.branches] if isinstance(plan, IndexedPlan) else [Chain(pipeline.stages)]
+    chains = pipeline.work.plan.chains
     try_workers = f"Loader(workers={own_cores()})" if not measured.workers and own_cores() > 1 else None
     if measured.limit == PLANNING and try_workers:
         yield f"Items are so light that Python's own work dominates. Use {try_workers}."

@@ -9,7 +9,7 @@ from shardflow.inspecting.target import first_jobs
 from shardflow.pipeline.indexed_plan import IndexedPlan
 from shardflow.pipeline.pipeline import Pipeline
 from shardflow.sample import Kind
-from shardflow.stages.fields.pending import Pending, by_member
+from shardflow.stages.fields.pending import Derived, Pending, by_member
 from shardflow.stages.fields.stored import Pictures, Video
 
 _ITEMS = 64
@@ -19,7 +19,7 @@ _ITEMS = 64
 class Demand:
     items: int = 0
     bytes: int = 0
-    indexed: bool = False  # if not, whole tars are read, and nothing counts their bytes
+    indexed: bool = False  # if not, whole tars are read, and not just `bytes`
     optimized: bool = False  # already, by every conversion
     frames_wanted: int = 0  # of encoded video, as are the next three
     frames_decoded: int = 0
@@ -31,9 +31,9 @@ class Demand:
 
     def add(self, name: str, requests: list[Pending]) -> None:
         """The requests are those of one field, for the same stored members."""
-        stored = getattr(requests[0].stored, "video", requests[0].stored)  # windows may share its decode
-        for sources in by_member(list(getattr(stored, "sources", ()))):  # of work done frame by frame
-            self.add(name, sources)
+        if isinstance(stored := requests[0].stored, Derived):
+            for inputs in by_member(stored.inputs(requests)):
+                self.add(name, inputs)
         if not isinstance(stored, Pictures | Video):
             return
         if requests[0].field.kind == Kind.PICTURE:

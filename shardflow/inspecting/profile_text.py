@@ -12,13 +12,13 @@ _PARTS = {"read": "read (waiting for bytes)", "decode": "decode (with the stages
 
 
 def profile_text(measured: Measurement, demand: Demand, advice: Sequence[str], rate: int | None) -> str:
-    sections = [_totals(measured, demand), _parts(measured), _verdict(measured, demand, rate)]
+    sections = [_totals(measured), _parts(measured), _verdict(measured, demand, rate)]
     if advice:
         sections.append(iter(["Advice", *(f"  - {each}" for each in advice)]))
     return "\n\n".join(map("\n".join, sections))
 
 
-def _totals(measured: Measurement, demand: Demand) -> Iterator[str]:
+def _totals(measured: Measurement) -> Iterator[str]:
     stats, elapsed = measured.stats, measured.elapsed
     where = f" in each of {count(measured.workers, 'worker')}" if measured.workers else ""
     yield f"{number(measured.items_per_second)} items/s on {count(measured.threads, 'thread')}{where}"
@@ -30,7 +30,7 @@ def _totals(measured: Measurement, demand: Demand) -> Iterator[str]:
         [
             ("loaded", f"{count(stats.items, 'item')} in {elapsed:.1f} s{epochs}"),
             ("first batch", f"after {measured.first_batch_seconds:.2f} s"),
-            ("read", read if demand.indexed else "not counted for a Stream"),
+            ("read", read),
             ("processor", f"{cost}, {measured.busy_cores:.1f} cores busy"),
         ]
     )
@@ -50,5 +50,6 @@ def _verdict(measured: Measurement, demand: Demand, rate: int | None) -> Iterato
     yield f"The limit is {measured.limit}."
     if rate:
         cores = count(math.ceil(measured.cores_for(rate)), "core")
-        traffic = f", and {format_size(rate * demand.bytes // demand.items)}/s from storage" * demand.indexed
-        yield f"{number(rate)} items/s need {cores} like these{traffic}."
+        read = demand if demand.indexed else measured.stats
+        traffic = format_size(rate * read.bytes // read.items)
+        yield f"{number(rate)} items/s need {cores} like these, and {traffic}/s from storage."

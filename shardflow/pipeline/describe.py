@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import pyarrow.compute as pc
 
 from shardflow.errors import UsageError
@@ -32,7 +31,7 @@ Places = dict[int, set[str]]  # by the stage's id
 def describe(pipeline: "Pipeline") -> str:
     lines, plan = [f"Pipeline: {_epoch(pipeline)}"], pipeline.work.plan
     if not isinstance(plan, IndexedPlan):
-        lines += [f"  {pipeline.source!r}", *_stage_lines(Chain(pipeline.stages), None)]
+        lines += [f"  {pipeline.source!r}", *_stage_lines(plan.chains[0], None)]
         return "\n".join(lines)
     for branch, quota in zip(plan.branches, plan.quotas, strict=True):
         dataset, items = branch.dataset, count(sum(branch.items.sizes), "item")
@@ -82,12 +81,8 @@ def _try_out(branch: Branch) -> Places:
     """Whether a stage fuses depends on the fields and on the stages before it, so plan one item and look."""
     places: Places = defaultdict(set)
     with suppress(Exception):  # whatever is wrong is raised when the item is loaded, not when printing
-        bucket = int(np.flatnonzero(branch.items.sizes)[0])
-        samples, windows, window_counts = branch.items.locate(bucket, np.zeros(1, np.int64))
-        _, record = next(branch.dataset.records(samples))
-        notes = {"window": (int(windows[0]), int(window_counts[0])), "bucket": branch.chain.shapes[bucket]}
         for seed in range(_TRIALS):
-            item = branch.open(record, notes, False)
+            item = branch.first_item()
             for salted in branch.chain.before_read:
                 before = [*requests_in(list(item.values()))]
                 item = run([salted], item, seed)

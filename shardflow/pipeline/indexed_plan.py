@@ -20,6 +20,7 @@ from shardflow.pipeline.shards import Shards
 from shardflow.pipeline.sharing import share_decodes
 from shardflow.sample import NOTES, PADDING, SOURCE, Item
 from shardflow.shards.record import Record
+from shardflow.stages.bucket import Shape
 from shardflow.stages.chain import Chain
 from shardflow.stages.fields.opening import open_item
 from shardflow.stages.stage import Stage
@@ -46,7 +47,7 @@ class Branch:
     def __init__(self, feed: Feed) -> None:
         self.source, self.name, self.dataset = feed.source, feed.name, feed.source.dataset
         self.chain = Chain([*feed.source.stages, *feed.stages])
-        self.items = build_item_table(feed.source, self.chain.stages, len(self.chain.shapes))
+        self.items = build_item_table(feed.source, self.chain.planning, len(self.chain.shapes))
         if not sum(self.items.sizes):
             cause = "every sample is filtered out or too short" if len(self.dataset) else "it has no samples"
             raise UsageError(f"{self.source!r} gives no items: {cause}.")
@@ -71,9 +72,25 @@ class Branch:
         job.spans, job.readers, job.padding, job.open_item = [span], readers, padding, self.open
         return job
 
-    def open(self, record: Record, notes: dict[str, Any], padding: bool) -> Item:
+    def first_item(self) -> Item:
+        """As the first stage would get it."""
+        bucket = int(np.flatnonzero(self.items.sizes)[0])
+        samples, windows, counts = self.items.locate(bucket, np.zeros(1, np.int64))
+        _, record = next(self.dataset.records(samples))
+        window = int(windows[0]), int(counts[0])
+        return self.open(record, False, int(samples[0]), window, self.chain.shapes[bucket], 0)
+
+    def open(
+        self,
+        record: Record,
+        padding: bool,
+        sample: int,
+        window: tuple[int, int],
+        shape: Shape | None,
+        epoch: int,
+    ) -> Item:
         item = open_item(record, self.source.layout, self.chain.decoding, self.source.fps)
-        item[NOTES].update(notes)
+        item[NOTES].update(sample=sample, window=window, bucket=shape, epoch=epoch)
         item[PADDING] = padding
         if self.name is not None:
             item[SOURCE] = self.name
@@ -186,9 +203,7 @@ class IndexedPlan:
                 yield plain
                 continue
             job = Job(branch.chain, branch.dataset.url(shard), record.key, seed, origin)
-            shape = self._shapes[bucket]
-            notes = {"sample": sample, "window": (window, windows), "bucket": shape, "epoch": cycle}
-            job.plan(branch.open, record, notes, padded)
+            job.plan(branch.open, record, padded, sample, (window, windows), self._shapes[bucket], cycle)
             yield job
 
     def _own_bucket(self, branch: Branch, bucket: int) -> int:

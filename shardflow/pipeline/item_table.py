@@ -58,9 +58,7 @@ class ItemTable:
         return Located(rows if samples is None else np.asarray(samples[rows]), windows, counts)
 
 
-def build_item_table(source: Shards, stages: Sequence[Stage], buckets: int) -> ItemTable:
-    last = max((at for at, stage in enumerate(stages) if stage.shapes_epoch), default=-1)
-    planning = [stage for stage in stages[: last + 1] if type(stage).plan is not Stage.plan]
+def build_item_table(source: Shards, planning: Sequence[Stage], buckets: int) -> ItemTable:
     if not planning:
         return ItemTable([len(source)], "", {})
     if len(source) <= _IN_MEMORY_SAMPLES:

@@ -61,7 +61,9 @@ class PlainJob(Job):
                 else:
                     item[name] = decode(member)
         except Exception:
-            self.plan(self.open_item, record, {}, self.padding)
+            self.plan(
+                self.open_item, record, self.padding, self.origin.sample, (0, 1), None, self.origin.cycle
+            )
             return super().finish(room, seconds)
         self.requests, item[PADDING] = [], self.padding
         return metadata | item if metadata else item

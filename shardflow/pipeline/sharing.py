@@ -9,7 +9,7 @@ from typing import Any
 from shardflow.errors import BadDataError
 from shardflow.pipeline.job import Job
 from shardflow.sample import Span
-from shardflow.stages.fields.pending import Allocate, Pending, Read, by_member, spans_of
+from shardflow.stages.fields.pending import Allocate, Derived, Pending, Read, by_member, each_leaf, spans_of
 from shardflow.stages.fields.stored import Video
 
 
@@ -32,9 +32,7 @@ def share_decodes(jobs: list[Job]) -> list[Job]:
 
 
 def _with_stored(value: Any, stored: "_Share") -> Any:
-    if type(value) is list:
-        return [_with_stored(entry, stored) for entry in value]
-    return value._replace(stored=stored) if type(value) is Pending else value
+    return each_leaf(value, lambda leaf: leaf._replace(stored=stored) if type(leaf) is Pending else leaf)
 
 
 class _Decode:
@@ -56,12 +54,15 @@ class _Decode:
             return self._results.pop(user, None)
 
 
-class _Share:
+class _Share(Derived):
     def __init__(self, decode: _Decode, user: int) -> None:
-        self._decode, self._user, self.video = decode, user, decode.video
+        self._decode, self._user, self._video = decode, user, decode.video
+
+    def inputs(self, requests: Sequence[Pending]) -> list[Pending]:
+        return [request._replace(stored=self._video) for request in requests]
 
     def spans(self, requests: Sequence[Pending]) -> list[Span]:
         return self._decode.spans
 
     def load(self, requests: Sequence[Pending], read: Read, allocate: Allocate | None) -> list[Any]:
-        return self._decode.take(self._user, read) or self.video.load(requests, read, allocate)
+        return self._decode.take(self._user, read) or self._video.load(requests, read, allocate)

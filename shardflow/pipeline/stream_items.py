@@ -11,7 +11,7 @@ import numpy as np
 from shardflow.shards.columns import Row, to_table
 from shardflow.shards.layout import Layout
 from shardflow.shards.record import Record
-from shardflow.stages.filter import Filter
+from shardflow.stages.filter import Filter, Unindexed
 from shardflow.stages.stage import Rows, Stage
 from shardflow.storage import Read
 
@@ -39,18 +39,21 @@ class Pick(NamedTuple):
     bucket: int = 0
 
 
-def planned(samples: Iterable[tuple[Held, Row]], stages: Sequence[Stage]) -> Iterator[Pick]:
+def planned(
+    samples: Iterable[tuple[Held, Row]], stages: Sequence[Stage], check_columns: bool
+) -> Iterator[Pick]:
     """Runs filters, windows and buckets as they run on an index, on the rows of a few samples at a time."""
+    steps = [Unindexed(stage) if isinstance(stage, Filter) else stage for stage in stages]
     for chunk in _chunks(samples):
-        table = to_table([row for _, row in chunk])
-        for stage in stages:
-            table = stage.completed(table) if isinstance(stage, Filter) else table
-        rows = Rows(table, np.ones(len(chunk), np.int64))
-        for stage in stages:
-            stage.plan(rows)
+        rows = Rows(to_table([row for _, row in chunk]), np.ones(len(chunk), np.int64))
+        for step in steps:
+            step.plan(rows)
         buckets = [0] * len(chunk) if rows.bucket is None else rows.bucket.tolist()
         for (sample, _), windows, bucket in zip(chunk, rows.items.tolist(), buckets, strict=True):
             yield from (Pick(sample, (window, windows), bucket) for window in range(windows))
+    for step in steps:
+        if check_columns and isinstance(step, Unindexed):
+            step.check()
 
 
 def _chunks(samples: Iterable[tuple[Held, Row]]) -> Iterator[list[tuple[Held, Row]]]:
@@ -86,9 +89,10 @@ def shuffled(picks: Iterable[Pick], rng: Random, max_items: int, max_bytes: int)
         yield buffer.pop()
 
 
-def batched(picks: Iterable[Pick], size: int, drop_last: bool) -> Iterator[list[Pick]]:
-    """Each batch is of one bucket."""
-    waiting: dict[int, list[Pick]] = {}
+def batched(
+    picks: Iterable[Pick], size: int, drop_last: bool, waiting: dict[int, list[Pick]]
+) -> Iterator[list[Pick]]:
+    """Each batch is of one bucket. `waiting` holds those that are not full yet."""
     for pick in picks:
         waiting.setdefault(pick.bucket, []).append(pick)
         if len(waiting[pick.bucket]) == size:

@@ -1,10 +1,9 @@
 """The plan for a `Stream`: each process reads its share of the tars, and batches what it finds."""
 
 import json
-import logging
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
-from itertools import count, islice
+from itertools import chain, count, islice
 from random import Random
 from typing import Any, NamedTuple
 
@@ -27,8 +26,6 @@ from shardflow.stages.chain import Chain
 from shardflow.stages.fields.opening import hold_members, open_item
 from shardflow.stages.stage import Stage
 from shardflow.storage import Read, Storage
-
-_log = logging.getLogger("shardflow")
 
 _BUFFER_BYTES = 1 << 30  # of a rank's shuffle buffers together
 _NEIGHBOURS = 4  # at least, on each side of an item
@@ -68,8 +65,7 @@ class StreamPlan:
     ) -> None:
         self.storages, self._urls, self._options, self._batching = [storage], urls, options, batching
         self._chain = Chain(stages)
-        last = max((at for at, stage in enumerate(self._chain.stages) if stage.shapes_epoch), default=-1)
-        self._planning = self._chain.stages[: last + 1]
+        self._planning = self._chain.planning
         self.chains = [self._chain]
         self.decodes_pictures = bool(self._chain.decoding or self._chain.after_read)
 
@@ -92,13 +88,28 @@ class StreamPlan:
         else:
             picks = self._endless(share, reader, readers)
         with closing(picks):
-            batches = batched(picks, size, self._batching.drop_last)
-            if steps is not None:
-                batches = islice(batches, len(range(share.first, steps, share.every)))
+            own_steps = len(range(share.first, steps or 0, share.every))
+            if steps is None or self._batching.shuffle:
+                batches: Iterator[list[Pick]] = batched(picks, size, self._batching.drop_last, {})
+                batches = batches if steps is None else islice(batches, own_steps)
+            else:
+                batches = self._covering(picks, size, own_steps)
             for batch, near in with_neighbours(batches, -(-_NEIGHBOURS // size)):
                 yield [self._job(pick, share.epoch, near) for pick in batch]
-            if steps and not self._batching.shuffle and not next(picks).sample.padding:
-                _log.warning("steps=%d ends the epoch before the tars do, and no epoch reads the rest", steps)
+
+    def _covering(self, picks: Iterator[Pick], size: int, steps: int) -> Iterator[list[Pick]]:
+        """So many batches, which must hold all the picks: unshuffled, each epoch would lose the same."""
+        waiting: dict[int, list[Pick]] = {}
+        batches = islice(batched(picks, size, False, waiting), steps)
+        yield from islice(batches, max(steps - 1, 0))
+        last = list(batches)  # held back, since a trainer that knows the length asks for nothing after it
+        left = sum(not pick.sample.padding for pick in chain(*waiting.values(), islice(picks, size)))
+        if left >= (size if self._batching.drop_last else 1):
+            raise UsageError(
+                f"steps={self._options.steps} ends the epoch before the tars do, so no epoch would read the "
+                "rest; raise steps (repeats are marked in __padding__), or pass shuffle=True."
+            )
+        yield from last
 
     def _endless(self, share: Share, reader: int, readers: int) -> Generator[Pick]:
         for cycle in count():
@@ -109,8 +120,12 @@ class StreamPlan:
         """Once through a reader's share. Returns the number of items."""
         items = 0
         with closing(self._samples(share.epoch, reader, readers, cycle)) as samples:
+            # With steps, a reader whose share gives nothing goes on to all the tars, and is judged on those.
+            judged = readers == 1 or self._options.steps is None
             picks = (
-                planned(samples, self._planning) if self._planning else (Pick(held) for held, _ in samples)
+                planned(samples, self._planning, judged)
+                if self._planning
+                else (Pick(held) for held, _ in samples)
             )
             if self._batching.shuffle:
                 rng = Random(derive(self._batching.seed, share.epoch, reader, cycle))

@@ -1,5 +1,6 @@
 """The samples of one tar that is read front to back."""
 
+import io
 from collections import OrderedDict
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from shardflow.errors import BadDataError, StorageError, UsageError
 from shardflow.shards.grouping import Schema, blaming, runs, split_name, take_schema
 from shardflow.shards.names import unescape
 from shardflow.shards.tar_reader import Entry, decompressed, entries
-from shardflow.storage import Storage, redact
+from shardflow.storage import Counters, Storage, is_local, redact
 
 PIPE = "pipe:"
 
@@ -37,7 +38,10 @@ def shown(url: str) -> str:
 
 def read_samples(storage: Storage, url: str) -> Generator[RawSample]:
     with _opened(storage, url) as file, blaming(shown(url)):
-        schema, members = take_schema(entries(decompressed(file)), lambda entry: entry.data)
+        members: Iterable[Entry] = entries(decompressed(file))
+        if url.startswith(PIPE) or is_local(url):  # downloads count themselves
+            members = _counted(members, file, storage.counters)
+        schema, members = take_schema(members, lambda entry: entry.data)
         for key, found in _whole(runs(_named(members, url)), url):
             yield RawSample(unescape(key) if schema else key, found, schema)
 
@@ -52,7 +56,7 @@ def _opened(storage: Storage, url: str) -> Iterator[Any]:
 
     pipe = gopen(url)
     try:
-        yield pipe.stream
+        yield _Piped(pipe.stream)
     except BadDataError:
         # A command that fails leaves its output cut short, which is an outage and not damage.
         if pipe.stream.peek(1) or not pipe.proc.wait():
@@ -65,6 +69,34 @@ def _opened(storage: Storage, url: str) -> Iterator[Any]:
         pipe.proc.wait()
     if status := pipe.proc.returncode:
         raise StorageError(f"{shown(url)} ended with status {status}; run the command by hand to see why.")
+
+
+class _Piped(io.RawIOBase):
+    """A command's output, which can tell how much of it has been read."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream, self._position = stream, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._position += (size := self._stream.readinto(buffer))
+        return size
+
+    def tell(self) -> int:
+        return self._position
+
+
+def _counted(members: Iterable[Entry], file: Any, counters: Counters) -> Iterator[Entry]:
+    """A tar is one request."""
+    counters.requests += 1
+    counted = 0
+    for entry in members:
+        before, counted = counted, file.tell()
+        counters.bytes += counted - before
+        yield entry
+    counters.bytes += file.tell() - counted
 
 
 def _named(members: Iterable[Entry], url: str) -> Iterator[tuple[str, str, Any]]:

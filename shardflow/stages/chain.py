@@ -27,6 +27,8 @@ class Chain:
         buckets = [stage.shapes for stage in self.stages if isinstance(stage, Bucket)]
         self.shapes: list[Shape] | list[None] = buckets[0] if buckets else [None]
         require(len(buckets) < 2, "a pipeline takes one Bucket; give it both sizes and frames.")
+        last = max((at for at, stage in enumerate(self.stages) if stage.shapes_epoch), default=-1)
+        self.planning = [stage for stage in self.stages[: last + 1] if type(stage).plan is not Stage.plan]
         # Draws are keyed by the kind of stage and not its place, so adding another does not change them.
         seen: Counter[str] = Counter()
         salted = []

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from random import Random
 from typing import Literal, get_args
@@ -12,7 +12,7 @@ import numpy as np
 from shardflow.errors import BadDataError
 from shardflow.sample import FRAME_TIMES, Item
 from shardflow.stages.fields import edits
-from shardflow.stages.stage import Edit, Stage, require
+from shardflow.stages.stage import Edit, Rows, Stage, require
 from shardflow.stages.views import Views, join_views, split_views
 from shardflow.stages.window import SLACK, Window, duration_of, exact
 
@@ -125,6 +125,13 @@ class CutViews(Edit):
     clips: Clips
     count: int
     selects = True
+
+    def columns(self, available: Sequence[str]) -> Sequence[str]:
+        return self.clips.columns(available)
+
+    def plan(self, rows: Rows) -> None:
+        self.clips.plan(apart := replace(rows))  # as views, the clips add no items
+        rows.frames = apart.frames
 
     def apply(self, item: Item, rng: Random) -> Item:
         views = split_views(item, self.count)

@@ -2,7 +2,7 @@ import difflib
 import inspect
 import pickle
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from random import Random
@@ -18,6 +18,7 @@ from shardflow.shards.columns import to_table
 from shardflow.stages.stage import Edit, Rows, require
 
 _NO_SUCH_FIELD = re.compile(r"No match for FieldRef\.Name\((.*?)\) in ")
+_PATIENCE = 10_000  # samples, since a webdataset pipeline may never end
 
 
 @dataclass
@@ -48,10 +49,7 @@ class Filter(Edit):
             return [name for name in available if name in str(self.condition)]  # a few too many do no harm
         for name in (names := self._parameters()):
             if name not in available:
-                similar = difflib.get_close_matches(name, available, n=12, cutoff=0)
-                raise UsageError(
-                    f"Filter's function takes {name!r}, but the columns are {', '.join(similar)}."
-                )
+                raise _no_column(name, available)
         return names
 
     def plan(self, rows: Rows) -> None:
@@ -61,11 +59,19 @@ class Filter(Edit):
         # A function may depend on anything, so its result is never kept. An expression's text is abridged.
         return pickle.dumps(self.condition).hex() if isinstance(self.condition, pc.Expression) else None
 
-    def expand(self, item: Item) -> Iterable[Item]:
-        require(
-            "row" in item.get(NOTES, ()), "Filter needs the columns that Decode finds; put Decode() first."
-        )
-        return (item,) if self._passes(self.completed(to_table([item[NOTES]["row"]])), 1)[0] else ()
+    def __call__(self, samples: Iterable[Item]) -> Iterator[Item]:
+        unindexed = Unindexed(self)
+        for number, item in enumerate(samples, 1):
+            require(
+                "row" in item.get(NOTES, ()),
+                "Filter needs the columns that Decode finds; put Decode() first.",
+            )
+            unindexed.plan(rows := Rows(to_table([item[NOTES]["row"]]), np.ones(1, np.int64)))
+            if rows.items[0]:
+                yield item
+            elif number == _PATIENCE:
+                unindexed.check()
+        unindexed.check()
 
     def completed(self, table: pa.Table) -> pa.Table:
         """A few samples' rows, with nulls for the columns that only other samples may have."""
@@ -115,3 +121,28 @@ class Filter(Edit):
         passes = np.zeros(count, bool)
         passes[kept] = True
         return passes
+
+
+class Unindexed:
+    """A filter on one pass over samples, where only the end shows that a column is in none of them."""
+
+    def __init__(self, stage: Filter) -> None:
+        self._stage, self._any_passed = stage, False
+        self._seen, self._lacked = set[str](), set[str]()
+
+    def plan(self, rows: Rows) -> None:
+        own = Rows(self._stage.completed(rows.table), np.ones_like(rows.items))
+        self._stage.plan(own)
+        rows.items = rows.items * own.items
+        self._any_passed |= bool(own.items.any())
+        self._seen.update(rows.table.column_names)
+        self._lacked.update(own.table.column_names[rows.table.num_columns :])
+
+    def check(self) -> None:
+        if not self._any_passed and (unknown := sorted(self._lacked - self._seen)):
+            raise _no_column(unknown[0], sorted(self._seen))
+
+
+def _no_column(name: str, available: Sequence[str]) -> UsageError:
+    similar = difflib.get_close_matches(name, available, n=12, cutoff=0)
+    return UsageError(f"Filter takes {name!r}, but the columns are {', '.join(similar)}.")

@@ -8,7 +8,7 @@ import torch
 
 from shardflow.sample import FIELDS, FRAME_INDICES, Item, Kind, Span
 from shardflow.stages.fields import edits
-from shardflow.stages.fields.pending import Allocate, Pending, Read, after_steps
+from shardflow.stages.fields.pending import Allocate, Derived, Pending, Read, after_steps
 from shardflow.stages.fields.stored import Frames
 from shardflow.stages.fields.warp import Box, Warp
 from shardflow.stages.stage import Edit, require
@@ -49,14 +49,17 @@ class TemporalDifference(Edit):
 
 
 @dataclass
-class _Differences:
+class _Differences(Derived):
     """Pairs of stored frames, subtracted only within the box that a later crop keeps."""
 
     video: Pending
     pairs: np.ndarray
 
+    def inputs(self, requests: Sequence[Pending]) -> list[Pending]:
+        return [self._source(request)[0] for request in requests]
+
     def spans(self, requests: Sequence[Pending]) -> list[Span]:
-        return self.video.stored.spans([self._source(request)[0] for request in requests])
+        return self.video.stored.spans(self.inputs(requests))
 
     def load(self, requests: Sequence[Pending], read: Read, allocate: Allocate | None) -> list[Any]:
         sources, pairs = zip(*map(self._source, requests), strict=True)

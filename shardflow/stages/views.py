@@ -5,7 +5,7 @@ from random import Random
 from shardflow.sample import FIELDS, Field, Item, Kind
 from shardflow.stages.fields import edits
 from shardflow.stages.fields.pending import stack
-from shardflow.stages.stage import Edit, Stage, checked, require, require_counts
+from shardflow.stages.stage import Edit, Rows, Stage, checked, require, require_counts
 
 
 class Views(Edit):
@@ -55,6 +55,12 @@ class EachView(Stage):
     @property
     def label(self) -> str:
         return self.stage.label
+
+    def columns(self, available: Sequence[str]) -> Sequence[str]:
+        return self.stage.columns(available)
+
+    def plan(self, rows: Rows) -> None:
+        self.stage.plan(rows)
 
     def apply(self, item: Item, rng: Random) -> Item:
         return join_views(item, [self.stage.apply(view, rng) for view in split_views(item, self.count)])

@@ -26,7 +26,7 @@ from shardflow.sample import (
     main_raster,
 )
 from shardflow.stages.fields.masks import move_masks
-from shardflow.stages.fields.pending import Pending, Step, stack, take_entries
+from shardflow.stages.fields.pending import Pending, Step, each_leaf, leaves, stack, take_entries
 from shardflow.stages.fields.stored import check_matches
 from shardflow.stages.fields.warp import Geometry, move_coordinates
 
@@ -102,7 +102,7 @@ def move(item: Item, geometry: Geometry, only: Only = None) -> None:
                 item[name] = _each_stacked(item[name], field.stacked, partial(_move_colmap, geometry))
     for name, field in fields.items():
         if field.kind in RASTERS and (only is None or name in only):
-            item[name] = _each_raster(item[name], partial(_move_raster, geometry, field.kind))
+            item[name] = each_leaf(item[name], partial(_move_raster, geometry, field.kind))
 
 
 def change(
@@ -123,25 +123,15 @@ def change(
 
     for name, field in fields_of(item, only).items():
         if field.kind in kinds:
-            item[name] = _each_stacked(item[name], field.stacked, lambda view: _each_raster(view, apply))
+            item[name] = _each_stacked(item[name], field.stacked, lambda view: each_leaf(view, apply))
 
 
 def _each_stacked(value: Any, depth: int, edit: Callable[[Any], Any]) -> Any:
     return stack([_each_stacked(view, depth - 1, edit) for view in value]) if depth else edit(value)
 
 
-def _each_raster(value: Any, edit: Callable[[Any], Any]) -> Any:
-    if type(value) is list:
-        return stack([_each_raster(entry, edit) for entry in value])
-    return None if value is None else edit(value)
-
-
 def _sizes(value: Any) -> Iterator[Size]:
-    if type(value) is list:
-        for entry in value:
-            yield from _sizes(entry)
-    elif value is not None:
-        yield _size(value)
+    return map(_size, leaves(value))
 
 
 def _size(value: Any) -> Size:

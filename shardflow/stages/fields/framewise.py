@@ -11,9 +11,11 @@ import torch
 from shardflow.sample import Field, Size, Span
 from shardflow.stages.fields.pending import (
     Allocate,
+    Derived,
     Pending,
     Read,
     after_steps,
+    leaves,
     requests_in,
     spans_of,
     stack,
@@ -47,11 +49,14 @@ def map_frames(
 
 
 @dataclass
-class _Mapped:
+class _Mapped(Derived):
     function: Function
     sources: Sequence[Any]
     several: bool  # footage or views, as opposed to a still
     packed: bool | None
+
+    def inputs(self, requests: Sequence[Pending]) -> list[Pending]:
+        return list(requests_in(list(self.sources)))
 
     def spans(self, requests: Sequence[Pending]) -> list[Span]:
         return spans_of({str(number): source for number, source in enumerate(self.sources)})
@@ -104,7 +109,5 @@ def _as_tensors(value: Any) -> Any:
 
 def _size(value: Any) -> Size | None:
     """None where frames differ in size."""
-    if type(value) is list:
-        sizes = {_size(entry) for entry in value if entry is not None}
-        return sizes.pop() if len(sizes) == 1 else None
-    return value.size if type(value) is Pending else tuple(value.shape[-2:])
+    sizes = {leaf.size if type(leaf) is Pending else tuple(leaf.shape[-2:]) for leaf in leaves(value)}
+    return sizes.pop() if len(sizes) == 1 else None

@@ -1,5 +1,6 @@
 """A field that has not been read yet, and the request that stages have built up for it."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -23,6 +24,14 @@ class Stored(Protocol):
 
     def load(self, requests: Sequence["Pending"], read: Read, allocate: Allocate | None) -> list[Any]:
         """For each request its `indices`, after its `warp` and before its `steps`."""
+
+
+class Derived(ABC):
+    """A `Stored` whose values are worked out from other pending ones."""
+
+    @abstractmethod
+    def inputs(self, requests: Sequence["Pending"]) -> list["Pending"]:
+        """What is loaded to meet these requests."""
 
 
 @dataclass
@@ -86,6 +95,22 @@ def stack(values: list[Any]) -> Any:
     return torch.stack(values) if isinstance(first, torch.Tensor) else np.stack(values)
 
 
+def leaves(value: Any) -> Iterator[Any]:
+    """A field is a list where its views or frames cannot be one array, and None where one is missing."""
+    if type(value) is list:
+        for entry in value:
+            yield from leaves(entry)
+    elif value is not None:
+        yield value
+
+
+def each_leaf(value: Any, edit: Callable[[Any], Any]) -> Any:
+    """The field with its `leaves` edited, and stacked where they now can be."""
+    if type(value) is list:
+        return stack([each_leaf(entry, edit) for entry in value])
+    return None if value is None else edit(value)
+
+
 def requests_in(value: Any) -> Iterator[Pending]:
     if type(value) is Pending:
         yield value
@@ -125,11 +150,7 @@ def resolve(name: str, value: Any, read: Read, allocate: Allocate | None = None)
         }
     except BadDataError as error:
         raise BadDataError(f"field {name!r}: {error}") from error.__cause__
-
-    def rebuild(entry: Any) -> Any:
-        return stack([*map(rebuild, entry)]) if type(entry) is list else loaded.get(id(entry), entry)
-
-    return rebuild(value) if loaded else value
+    return each_leaf(value, lambda leaf: loaded.get(id(leaf), leaf)) if loaded else value
 
 
 def after_steps(request: Pending, value: Any) -> Any:
