@@ -73,8 +73,9 @@ def test_lightning_loses_no_item_that_a_data_loaders_workers_batch(lightning):
     assert len(set(map(tuple, epochs))) == 3
 
 
-def test_lightning_is_refused_a_resume_that_would_repeat_the_first_epoch(lightning):
-    assert all("give Lightning shardflow.Loader" in rank["DataLoader resumed"] for rank in lightning)
+@pytest.mark.parametrize("case", ["DataLoader resumed", "StatefulDataLoader"])
+def test_lightning_is_refused_a_resume_that_would_repeat_the_first_epoch(lightning, case):
+    assert all("give Lightning shardflow.Loader" in rank[case] for rank in lightning)
 
 
 def test_the_lightning_example_resumes_exactly(lightning, datasets):

@@ -41,13 +41,18 @@ def under_accelerate(world_size: int) -> bool:
 
 
 def refuse_restart_under_lightning(pipeline: object) -> None:
-    """For a pipeline that is at its very start. Lightning gives a plain DataLoader no epoch or position."""
+    """For a pipeline that is at its very start. Lightning tells a DataLoader's dataset no epoch."""
     setup = _caller("lightning.pytorch.loops.fit_loop", "setup_data") or _caller(
         "pytorch_lightning.loops.fit_loop", "setup_data"
     )
     loader = setup.get("dl")
-    if getattr(loader, "dataset", None) is not pipeline or hasattr(loader, "state_dict"):
+    if getattr(loader, "dataset", None) is not pipeline:
         return
+    if hasattr(loader, "state_dict"):  # refused at once, before it writes checkpoints that are of no use
+        raise UsageError(
+            "Lightning resumes a StatefulDataLoader without naming the epoch, so the Pipeline would repeat "
+            "or skip one; give Lightning shardflow.Loader(pipeline) instead."
+        )
     if steps := setup["self"].trainer.global_step:
         raise UsageError(
             f"Lightning is {steps} steps into training, and a Pipeline in a plain DataLoader would repeat "

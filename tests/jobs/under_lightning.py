@@ -5,6 +5,7 @@ import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import shardflow as sf
 from tests.jobs.recording import run_in_pieces
@@ -64,6 +65,7 @@ seen = {
     + fit("short", loader, 3, limit_train_batches=1),
     "DataLoader": fit("plain", data_loader, 3),
     "DataLoader resumed": refusal(fit, "plain", data_loader, 4),
+    "StatefulDataLoader": refusal(fit, "stateful", lambda: StatefulDataLoader(pipeline(), None), 1),
     "DataLoader of items": fit("items", lambda: DataLoader(pipeline(None), 4, num_workers=2), 3),
     "example": run_in_pieces(
         "train_lightning.py",
