@@ -9,6 +9,7 @@
 import argparse
 import json
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -33,20 +34,20 @@ def train(
     # The loader gives each rank its own items already. Preparing it too would split them a second time.
     model, optimizer = accelerator.prepare(model.to(accelerator.device), optimizer)
     step = restore(accelerator, loader, output)
-    saved = step
+    saved, items_per_rank = step, loader.state_dict()["global_batch_size"] // accelerator.num_processes
     while loader.epoch < epochs:
-        for item in loader:
-            with accelerator.accumulate(model):
-                loss = model(item)
-                # A rank with no item left for an epoch's last step gets a repeat, which must not count.
-                accelerator.backward(loss * (not item["__padding__"]))
-                optimizer.step()
-                optimizer.zero_grad()
-            if accelerator.sync_gradients:
-                step += 1
-                accelerator.print(f"epoch {loader.epoch} step {step} loss {loss.item():.5f}", flush=True)
-                if step % save_steps == 0:
-                    saved = save(accelerator, loader, output, step)
+        for items in loader:
+            for item in items:
+                with nullcontext() if item is items[-1] else accelerator.no_sync(model):
+                    loss = model(item)
+                    # A rank with no item left for an epoch's last step gets a repeat, which must not count.
+                    accelerator.backward(loss * (not item["__padding__"]) / items_per_rank)
+            optimizer.step()
+            optimizer.zero_grad()
+            step += 1
+            accelerator.print(f"epoch {loader.epoch} step {step} loss {loss.item():.5f}", flush=True)
+            if step % save_steps == 0:
+                saved = save(accelerator, loader, output, step)
     if step > saved:
         save(accelerator, loader, output, step)
 
@@ -62,11 +63,14 @@ def save(accelerator: Accelerator, loader: sf.Loader, output: Path, step: int) -
     return step
 
 
+def read_latest(output: Path) -> dict:
+    return json.loads((output / "latest.json").read_text()) if (output / "latest.json").exists() else {}
+
+
 def restore(accelerator: Accelerator, loader: sf.Loader, output: Path) -> int:
     """Returns how many steps have been taken."""
-    if not (output / "latest.json").exists():
+    if not (latest := read_latest(output)):
         return 0
-    latest = json.loads((output / "latest.json").read_text())
     loader.load_state_dict(latest["data"])
     accelerator.load_state(str(output / f"step-{latest['step']}"))
     return latest["step"]
@@ -82,19 +86,23 @@ def main() -> None:
     parser.add_argument("--options", type=json.loads, default={}, help="for vace_windows, as a JSON object")
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--learning-rate", type=float, default=1e-5)
-    parser.add_argument("--accumulate", type=int, default=1, help="items on each rank for one step")
+    parser.add_argument("--batch-size", type=int, help="over all ranks; by default as saved, or one for each")
     parser.add_argument("--save-steps", type=int, default=100)
-    parser.add_argument("--threads", type=int, default=1, help="that decode on each rank")
+    parser.add_argument("--threads", type=int, help="that decode on each rank; by default, its cores")
     parser.add_argument("--find-unused-parameters", action="store_true")
     arguments = parser.parse_args()
     accelerator = Accelerator(
-        gradient_accumulation_steps=arguments.accumulate,
         kwargs_handlers=[
             DistributedDataParallelKwargs(find_unused_parameters=arguments.find_unused_parameters)
         ],
     )
     place = {"rank": accelerator.process_index, "world_size": accelerator.num_processes}
-    windows = sf.recipes.vace_windows(arguments.dataset, **place | arguments.options)
+    saved_size = read_latest(arguments.output).get("data", {}).get("global_batch_size")
+    batching = {
+        "global_batch_size": arguments.batch_size or saved_size or accelerator.num_processes,
+        "collate": list,
+    }
+    windows = sf.recipes.vace_windows(arguments.dataset, **place | batching | arguments.options)
     train(
         accelerator,
         load_function(arguments.model)(),
