@@ -1,13 +1,17 @@
 """Moves batches to the trainer's device as uint8, and converts them there."""
 
+import copy
+from collections import UserDict
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
 from shardflow.pipeline.device_jpeg import decode_batch
 from shardflow.pipeline.executor import Result
+from shardflow.stages.stage import require
 
 # The mean and the deviation, on a scale of 0 to 1.
 Normalization = tuple[Sequence[float] | float, Sequence[float] | float]
@@ -19,7 +23,13 @@ class Transfer:
     ) -> None:
         self.device, self.decode = device, decode
         self._dtype = dtype or (torch.float32 if normalize else None)
-        self._normalize = normalize or (0.0, 1.0)
+        self._normalize, self._normalizes = normalize or (0.0, 1.0), bool(normalize)
+        require(
+            isinstance(self._normalize, Sequence)
+            and len(self._normalize) == 2
+            and all(np.size(part) in (1, 3) and np.max(part) <= 1 for part in self._normalize),
+            f"normalize={normalize}; give (mean, deviation) on a scale of 0 to 1, each one number or three.",
+        )
 
     def __call__(self, results: Iterator[Result]) -> Generator[Result]:
         mean, deviation = (torch.tensor(v, dtype=torch.float32).reshape(-1, 1, 1) for v in self._normalize)
@@ -27,6 +37,11 @@ class Transfer:
 
         def convert(pictures: torch.Tensor) -> torch.Tensor:
             if pictures.dtype != torch.uint8:
+                require(
+                    not self._normalizes,
+                    f"normalize takes uint8 pictures, and a stage has made them {pictures.dtype}; "
+                    "leave them uint8, or normalize in that stage.",
+                )
                 return pictures  # a Map has converted them already
             return pictures.float().mul_(scale).add_(shift).to(self._dtype)
 
@@ -36,10 +51,15 @@ class Transfer:
                 batch = _each_tensor(lambda tensor: tensor.to(self.device), batch)
             if self.decode:
                 batch = decode_batch(batch, self.device)
-            if self._dtype and isinstance(batch, dict):
-                batch = batch | {
-                    name: _each_tensor(convert, batch[name]) for name in result.pictures if name in batch
-                }
+            if self._dtype:
+                named = isinstance(batch, dict | UserDict)
+                pictures = [name for name in result.pictures if named and name in batch]
+                require(
+                    pictures or (named and not result.pictures),
+                    "dtype and normalize find no picture in the batch; have Map and collate return a dict "
+                    'that keeps its name, or declare a new one with Map(..., kinds={"name": "picture"}).',
+                )
+                batch = batch | {name: _each_tensor(convert, batch[name]) for name in pictures}
             yield result._replace(batch=batch)
 
     def _overlapped(self, results: Iterator[Result]) -> Iterator[Result]:
@@ -75,4 +95,11 @@ class Transfer:
 
 
 def _each_tensor(function: Callable[[torch.Tensor], torch.Tensor], batch: Any) -> Any:
-    return tree_map_only(torch.Tensor, function, batch)
+    def each(value: torch.Tensor | UserDict) -> Any:
+        if isinstance(value, torch.Tensor):
+            return function(value)
+        value = copy.copy(value)  # such as a tokenizer's result, which torch takes for a leaf
+        value.data = _each_tensor(function, value.data)
+        return value
+
+    return tree_map_only((torch.Tensor, UserDict), each, batch)

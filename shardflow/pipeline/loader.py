@@ -18,7 +18,7 @@ from shardflow.pipeline.executor import Result, Work, execute
 from shardflow.pipeline.job import BadSample
 from shardflow.pipeline.pipeline import Pipeline, deliver
 from shardflow.pipeline.plan import Share
-from shardflow.pipeline.sizing import default_workers
+from shardflow.pipeline.sizing import default_workers, start_method
 from shardflow.pipeline.stats import Stats
 from shardflow.stages.stage import require, require_counts
 
@@ -158,6 +158,7 @@ def _from_workers(shares: _WorkerShares, workers: int, pin: bool) -> Generator[R
         shares,
         batch_size=None,
         num_workers=workers,
+        multiprocessing_context=start_method(),
         collate_fn=_unchanged,
         pin_memory=pin,
         prefetch_factor=1,  # each worker's executor runs ahead as well

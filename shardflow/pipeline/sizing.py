@@ -2,6 +2,7 @@
 
 import multiprocessing
 import shutil
+import sys
 
 from shardflow.pipeline.executor import Work
 from shardflow.pipeline.indexed_plan import IndexedPlan
@@ -28,6 +29,12 @@ def default_workers(work: Work, threads: int) -> int:
     return -(-threads // _THREADS_PER_PROCESS) if movable and _can_fork() else 0
 
 
+def start_method() -> str:
+    """The program's own, or a fork: Python 3.14's default would import torch anew for each epoch."""
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    return chosen or ("fork" if sys.platform == "linux" else "spawn")
+
+
 def _is_movable(stage: Stage) -> bool:
     if isinstance(stage, EachView):
         return _is_movable(stage.stage)
@@ -36,6 +43,5 @@ def _is_movable(stage: Stage) -> bool:
 
 
 def _can_fork() -> bool:
-    method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-    is_daemon = multiprocessing.current_process().daemon
-    return method == "fork" and not is_daemon and shutil.disk_usage("/dev/shm").free > _SHARED_MEMORY_BYTES
+    may_fork = start_method() == "fork" and not multiprocessing.current_process().daemon
+    return may_fork and shutil.disk_usage("/dev/shm").free > _SHARED_MEMORY_BYTES

@@ -145,4 +145,7 @@ class Unindexed:
 
 def _no_column(name: str, available: Sequence[str]) -> UsageError:
     similar = difflib.get_close_matches(name, available, n=12, cutoff=0)
-    return UsageError(f"Filter takes {name!r}, but the columns are {', '.join(similar)}.")
+    return UsageError(
+        f"Filter takes {name!r}, but the columns are {', '.join(similar)}; "
+        "name those, as in `lambda width: width > 100`."
+    )

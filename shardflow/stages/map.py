@@ -1,5 +1,5 @@
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from random import Random
@@ -38,7 +38,8 @@ class Map(Stage):
         with PrivateRandom(rng.getrandbits(63)):
             result = self.function(item, **extra)
         require(result is not None, f"{self!r} returned None; return the item, and drop samples with Filter.")
-        return reserved | result | hidden if isinstance(result, dict) else result
+        # A tokenizer's result is a Mapping but no dict, and so is `item | tokens`.
+        return {**reserved, **result, **hidden} if isinstance(result, Mapping) else result
 
     def __repr__(self) -> str:
         return self.label

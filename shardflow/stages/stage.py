@@ -90,6 +90,9 @@ def _eagerly(stage: Stage, samples: Iterable[Item]) -> Iterator[Item]:
 
 
 def checked(stage: Any) -> Stage:
+    if isinstance(stage, type):
+        raise UsageError(f"{stage.__name__} is not a stage but a class; write {stage.__name__}(...).")
+    require(not isinstance(stage, list | tuple), "a list is not a stage; unpack it, as in *stages.")
     if not isinstance(stage, Stage):
         raise UsageError(
             f"{stage!r} is not a stage; wrap a function of one item in Map(...), "

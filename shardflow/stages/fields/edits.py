@@ -36,6 +36,7 @@ Only = Collection[str] | None  # names of the fields to edit; None for all
 def fields_of(item: Item, only: Only = None) -> dict[str, Field]:
     if FIELDS not in item:
         raise UsageError("this item has not been decoded; put Decode() before the stages that change it.")
+    only = (only,) if isinstance(only, str) else only
     return {
         name: field
         for name, field in item[FIELDS].items()
@@ -94,6 +95,7 @@ def move(item: Item, geometry: Geometry, only: Only = None) -> None:
     main = main_raster(fields)
     if main is None:
         return
+    only = (only,) if isinstance(only, str) else only
     if only is None or main in only:
         for name, field in fields.items():
             if field.kind in COORDINATES or field.kind == Kind.MASKS:
