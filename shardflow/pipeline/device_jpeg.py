@@ -10,7 +10,7 @@ import torch
 from shardflow.codecs import jpeg
 from shardflow.errors import BadDataError
 from shardflow.sample import KEY, Item, Kind, Span
-from shardflow.stages.fields.pending import Allocate, Pending, Read, after_steps, stack
+from shardflow.stages.fields.pending import Allocate, Pending, Read, after_steps, each_leaf, leaves
 from shardflow.stages.fields.stored import Pictures
 
 
@@ -65,20 +65,14 @@ def decode_batch(batch: dict[str, Any], device: torch.device) -> dict[str, Any]:
         ) from error
 
     def finished(value: Any) -> Any:
-        if type(value) is list:
-            return stack([finished(entry) for entry in value])
         if type(value) is not _Encoded:
             return value.to(device) if isinstance(value, torch.Tensor) else value
         request, frames = value.request, torch.stack(list(islice(pictures, len(value.files))))
         frames = request.warp.with_torch(frames) if request.warp else frames
         return after_steps(request, frames if request.field.axis else frames[0])
 
-    return batch | {name: finished(batch[name]) for name in encoded}
+    return batch | {name: each_leaf(batch[name], finished) for name in encoded}
 
 
 def _encoded_in(value: Any) -> Iterator[_Encoded]:
-    if type(value) is _Encoded:
-        yield value
-    elif type(value) is list:
-        for entry in value:
-            yield from _encoded_in(entry)
+    return (leaf for leaf in leaves(value) if type(leaf) is _Encoded)
