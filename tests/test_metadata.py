@@ -9,6 +9,7 @@ import shardflow as sf
 from shardflow.convert import convert
 from tests.datasets import numbered, picture
 from tests.examples import run_examples
+from tests.sources import items_of, write_files
 from tests.videos import make_video, moving_frames
 
 PNG, MP4 = picture(moving_frames(1, 8, 8)[0]).data, make_video(4, 16, 16)
@@ -91,6 +92,15 @@ def test_numeric_labels_keep_their_value_and_accents_match(tmp_path, label):
     found, _ = converted("images", tmp_path / "in", tmp_path / "out", "label", metadata=tmp_path / "t.json")
     assert repr(sorted(found.values())) == "[(2,), (10,)]"
     assert len(sf.recipes.frame_manifest(tmp_path / "out", split="train")) == 2
+
+
+def test_class_names_ignore_spacing_and_unicode_form_and_near_twins_are_reported(tmp_path):
+    labels = {"a": "caf\xe9", "b": " cafe\u0301 ", "c": "", "d": "dog", "e": "Dog"}
+    source = write_files(tmp_path / "source", [f"{key}.jpg" for key in labels])
+    (table := tmp_path / "t.json").write_text(json.dumps([{"key": k, "label": v} for k, v in labels.items()]))
+    report = convert("images", source, tmp_path / "data", metadata=table)
+    assert [item.get("label") for item in items_of(tmp_path / "data").values()] == [1, 1, None, 2, 0]
+    assert report.warnings == ["t.json has both 'Dog' and 'dog', as two classes."]
 
 
 def test_parquet_joins_any_reader_by_a_chosen_column(tmp_path):

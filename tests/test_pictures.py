@@ -129,3 +129,21 @@ def test_a_png_turned_by_imagemagicks_profile_is_indexed_upright():
     text.add_text("Raw profile type exif", f"\nexif\n{len(exif.tobytes())}\n{exif.tobytes().hex()}\n")
     data = picture(moving_frames(1, 64, 96)[0], pnginfo=text).data
     assert codec.probe(data) == codec.decode_rgb(data)[0].shape[:2] == (96, 64)
+
+
+@pytest.mark.parametrize(
+    ("mode", "extension", "options"),
+    [
+        ("L", "jpg", {}),
+        ("CMYK", "jpg", {}),
+        ("RGB", "jpg", {"progressive": True}),
+        ("RGBA", "png", {}),
+        ("LA", "png", {}),
+    ],
+)
+def test_every_mode_gives_three_right_channels_under_any_name(tmp_path, mode, extension, options):
+    image = Image.fromarray(moving_frames(1, 64, 96)[0]).convert(mode)
+    content = picture(image, extension, **options)
+    for loaded in load(tmp_path, [content._replace(extension=name) for name in ("JPG", "jpeg", "png")]):
+        assert loaded.shape == (3, 64, 96)
+        assert psnr(loaded.permute(1, 2, 0), image.convert("RGB")) > 28

@@ -34,7 +34,7 @@ class MetadataTable:
     """From a table, a label list or a folder of lists. With `classes`, text labels are class names."""
 
     def __init__(self, path: Path, options: Options, *, classes: bool) -> None:
-        self.path, self._options = path, options
+        self.path, self._options, self._classes = path, options, classes
         self.numbers: dict[str, int] = {}  # of the rows, by the name that the table gives
         self.has_labels = False
         # Rows lie packed, since as dicts they take several times the memory.
@@ -98,6 +98,8 @@ class MetadataTable:
             if split:
                 row.setdefault("split", split)
             name = _name(row, key)
+            if self._classes and isinstance(label := row.get("label"), str):
+                row["label"] = unicodedata.normalize("NFC", label.strip()) or None
             if name.startswith("../"):
                 name = os.path.normpath((self._options.root or file.parent) / name)
             row = {
@@ -138,6 +140,11 @@ class MetadataTable:
                 raise UsageError(
                     f"the labels in {self.path} are numbers, but one is {words[0]!r}; correct it."
                 )
+            spelled: dict[str, str] = {}
+            for name in named:
+                plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+                if (other := spelled.setdefault(plain, name)) != name:
+                    self._options.warn(f"{self.path.name} has both {other!r} and {name!r}, as two classes.")
             labels = self._options.labels(named)
             for name in named:
                 self._labels[str, name] = {"label": labels[name], "class_name": name}
