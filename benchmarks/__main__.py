@@ -52,9 +52,8 @@ def spread(rates: list[float]) -> str:
 
 def report(results: dict[str, dict], targets: dict[str, float], cores: int) -> None:
     ours = [name for name in targets if name in results]
-    print(
-        f"{'':44}{'per CPU second':>30}{f'per second, {cores} cores':>30}{'over 1':>8}{'MB':>6}  {' | '.join(ours)}"
-    )
+    on_all = f"{f'per second, {cores} cores':>30}{'over 1':>8}{'MB':>6}"
+    print(f"{'':44}{'per CPU second':>30}{on_all}  {' | '.join(ours)}")
     for name, result in results.items():
         line = f"{name:44}{spread(result['per_cpu_second']):>30}"
         if "memory" in result:
