@@ -38,7 +38,7 @@ def shown(url: str) -> str:
 
 def read_samples(storage: Storage, url: str) -> Generator[RawSample]:
     with _opened(storage, url) as file, blaming(shown(url)):
-        members: Iterable[Entry] = entries(decompressed(file))
+        members: Iterator[Entry] = entries(decompressed(file))
         if url.startswith(PIPE) or is_local(url):  # downloads count themselves
             members = _counted(members, file, storage.counters)
         schema, members = take_schema(members, lambda entry: entry.data)
