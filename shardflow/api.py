@@ -39,7 +39,7 @@ from shardflow.stages.threshold import Threshold
 from shardflow.stages.to_pil import ToPIL
 from shardflow.stages.views import Views
 from shardflow.stages.window import Window
-from shardflow.storage import Cache
+from shardflow.storage import Cache, Retry
 
 __all__ = [
     "AnnotatedFrames",
@@ -78,6 +78,7 @@ __all__ = [
     "RandomCrop",
     "RandomResizedCrop",
     "Resize",
+    "Retry",
     "SampleViews",
     "SelectQueries",
     "ShardflowError",

@@ -14,8 +14,7 @@ IMPATIENT = Retry(stall_seconds=0.3, patience_seconds=20, first_pause_seconds=0.
 
 
 def loader(url, *stages, bucket=None, cache=None, retry=IMPATIENT, workers=0, **options):
-    source = sf.Shards(url, storage_options=bucket and bucket.options, cache=cache)
-    source.dataset.storage.retry = retry
+    source = sf.Shards(url, storage_options=bucket and bucket.options, cache=cache, retry=retry)
     return sf.Loader(
         sf.Pipeline(source, *stages, shuffle=True, **{"batch_size": 4} | options), workers=workers
     )

@@ -14,7 +14,7 @@ from shardflow.sample import Kinds
 from shardflow.shards.layout import Layout, Selection
 from shardflow.shards.locate import Location, open_dataset
 from shardflow.stages.stage import Stage
-from shardflow.storage import Cache, Storage, normalize, redact
+from shardflow.storage import Cache, Retry, Storage, normalize, redact
 from shardflow.wording import first_of
 
 
@@ -41,9 +41,10 @@ class Shards:
         exclude: Iterable[str] | Location | None = None,
         storage_options: Mapping[str, Any] | None = None,
         cache: Cache | Location | None = None,
+        retry: Retry | None = None,
     ) -> None:
         names = [url] if isinstance(url, str | os.PathLike) else list(url)
-        self.dataset = open_dataset(Storage(storage_options, cache), names, index)
+        self.dataset = open_dataset(Storage(storage_options, cache, retry=retry), names, index)
         self._named = first_of(redact(normalize(names[0])), len(names))
         self.layout = Layout(self.dataset.manifest.fields, fields, kinds)
         self.fps = None if fps is None else float(fps)
