@@ -2,7 +2,9 @@
 
 import importlib
 import os
+import signal
 import sys
+import threading
 
 import typer
 
@@ -29,7 +31,16 @@ def avoid_idle_threads() -> None:
     os.environ.setdefault("JE_ARROW_MALLOC_CONF", "background_thread:false")
 
 
+def _repeat_interrupt(dropped: "sys.UnraisableHookArgs") -> None:
+    """Python drops a Ctrl-C that arrives in a `__del__`."""
+    if dropped.exc_type is KeyboardInterrupt:
+        threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+    else:
+        sys.__unraisablehook__(dropped)
+
+
 def main() -> None:
+    sys.unraisablehook = _repeat_interrupt
     try:
         make_app()(prog_name="shardflow")
     except ShardflowError as error:

@@ -1,6 +1,5 @@
 """Runs a loader with nothing consuming it, and works out from its counters what limits it."""
 
-import multiprocessing
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -52,14 +51,12 @@ class Measurement:
 
 def measure(loader: Loader, seconds: float, progress: Callable[[str, int, int], None]) -> Measurement:
     """One batch warms up. Then whole epochs run, their starts included, until the time is over."""
-    if loader.workers and multiprocessing.get_start_method() == "forkserver":
-        multiprocessing.set_start_method("fork", force=True)  # a server's children would not count as ours
     began = perf_counter()
     batches = iter(loader)
     next(batches, None)
     first_batch = perf_counter() - began
     require(loader.stats.items, "the pipeline gives no batch; lower its batch size, or turn drop_last off.")
-    del batches
+    batches.close()
     loader.stats, epochs = Stats(), 0
     began, cpu = perf_counter(), _cpu_seconds()
     while (elapsed := perf_counter() - began) < seconds or not loader.stats.items:

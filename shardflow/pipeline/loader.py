@@ -1,25 +1,25 @@
 """Feeds a trainer from a pipeline, and knows exactly how far the trainer has got."""
 
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from shardflow.errors import ShardflowError, UsageError
+from shardflow.errors import UsageError
 from shardflow.pipeline.bad_samples import BadSamples
-from shardflow.pipeline.batch import pinned_memory, plain_memory, shared_memory
+from shardflow.pipeline.batch import pinned_memory, plain_memory
 from shardflow.pipeline.cursor import Cursor
 from shardflow.pipeline.device import Normalization, Transfer
-from shardflow.pipeline.executor import Result, Work, execute
+from shardflow.pipeline.executor import execute
 from shardflow.pipeline.job import BadSample
 from shardflow.pipeline.pipeline import Pipeline, deliver
 from shardflow.pipeline.plan import Share
-from shardflow.pipeline.sizing import default_workers, start_method
+from shardflow.pipeline.sizing import default_workers
 from shardflow.pipeline.stats import Stats
+from shardflow.pipeline.workers import execute_in_workers
 from shardflow.stages.stage import require, require_counts
 
 
@@ -104,17 +104,17 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._cursor.move_to(*self.pipeline.position_of(state))
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Generator[Any]:
         self._cursor.begin()
         return self._batches()
 
-    def _batches(self) -> Iterator[Any]:
+    def _batches(self) -> Generator[Any]:
         # Begun again, since Lightning names the epoch after calling iter().
         share = Share(*self._cursor.begin(), 1, self.pipeline.topology)
         work = replace(self.pipeline.work, decode_on_device=self._transfer.decode)
         on_gpu = self._transfer.device.type == "cuda"
         if self.workers:
-            results = _from_workers(_WorkerShares(work, share, self.threads), self.workers, on_gpu)
+            results = execute_in_workers(work, share, self.threads, self.workers, on_gpu)
         else:
             results = execute(work, share, self.threads, pinned_memory if on_gpu else plain_memory)
         with closing(results):
@@ -133,39 +133,3 @@ def _resolved(device: torch.device | str | int | None) -> torch.device:
     if not torch.cuda.is_available():
         raise UsageError(f"device={device!r}, but torch finds no GPU; leave device out to stay on the CPU.")
     return torch.device("cuda", torch.cuda.current_device() if resolved.index is None else resolved.index)
-
-
-class _WorkerShares(IterableDataset):
-    def __init__(self, work: Work, share: Share, threads: int) -> None:
-        self._work, self._share, self._threads = work, share, threads
-
-    def __iter__(self) -> Iterator[Result | ShardflowError]:
-        worker = get_worker_info()
-        assert worker is not None
-        share = self._share._replace(first=self._share.first + worker.id, every=worker.num_workers)
-        try:
-            yield from execute(self._work, share, self._threads, shared_memory)
-        except ShardflowError as error:
-            yield error  # DataLoader would bury its message in a traceback
-
-
-def _unchanged(result: Any) -> Any:
-    return result
-
-
-def _from_workers(shares: _WorkerShares, workers: int, pin: bool) -> Generator[Result]:
-    results = DataLoader(
-        shares,
-        batch_size=None,
-        num_workers=workers,
-        multiprocessing_context=start_method(),
-        collate_fn=_unchanged,
-        pin_memory=pin,
-        prefetch_factor=1,  # each worker's executor runs ahead as well
-        generator=torch.Generator(),  # or it would draw the workers' seeds from the trainer's
-    )
-    for result in results:
-        if isinstance(result, ShardflowError):
-            raise result
-        yield result
-        del result

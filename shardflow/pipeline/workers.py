@@ -1,0 +1,83 @@
+"""Runs a plan in worker processes, each with an executor of its own on its share of the steps."""
+
+import signal
+import sys
+import threading
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from shardflow.errors import ShardflowError
+from shardflow.pipeline.batch import shared_memory
+from shardflow.pipeline.executor import Result, Work, execute
+from shardflow.pipeline.plan import Share
+from shardflow.pipeline.sizing import start_method
+
+
+class _Shares(IterableDataset):
+    def __init__(self, work: Work, share: Share, threads: int) -> None:
+        self._work, self._share, self._threads = work, share, threads
+
+    def __iter__(self) -> Iterator[Result | ShardflowError]:
+        worker = get_worker_info()
+        assert worker is not None
+        sys.excepthook = _unless_trainer_left
+        share = self._share._replace(first=self._share.first + worker.id, every=worker.num_workers)
+        try:
+            yield from execute(self._work, share, self._threads, shared_memory)
+        except ShardflowError as error:
+            yield error  # DataLoader would bury its message in a traceback
+
+
+def _unless_trainer_left(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+    """The thread that hands over shared memory reports here when the trainer is interrupted mid-way."""
+    if not isinstance(error, ConnectionError | EOFError):
+        sys.__excepthook__(kind, error, traceback)
+
+
+def _unchanged(result: Any) -> Any:
+    return result
+
+
+def execute_in_workers(work: Work, share: Share, threads: int, workers: int, pin: bool) -> Generator[Result]:
+    loader = DataLoader(
+        _Shares(work, share, threads),
+        batch_size=None,
+        num_workers=workers,
+        multiprocessing_context=start_method(),
+        collate_fn=_unchanged,
+        pin_memory=pin,
+        prefetch_factor=1,  # each worker's executor runs ahead as well
+        generator=torch.Generator(),  # or it would draw the workers' seeds from the trainer's
+    )
+    results = None
+    try:
+        with _interrupt_deferred():
+            results = iter(loader)
+        for result in results:
+            if isinstance(result, ShardflowError):
+                raise result
+            yield result
+            del result
+    finally:
+        with _interrupt_deferred():
+            del results  # which stops the workers
+
+
+@contextmanager
+def _interrupt_deferred() -> Iterator[None]:
+    """Python drops a Ctrl-C that arrives in a fork's hooks or in a `__del__`, so hold it until afterwards."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) is None:
+        yield
+        return
+    received = threading.Event()
+    previous = signal.signal(signal.SIGINT, lambda *_: received.set())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        if received.is_set():
+            signal.raise_signal(signal.SIGINT)
