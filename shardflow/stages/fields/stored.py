@@ -163,8 +163,8 @@ class Pictures(Frames):
         self.frames, self.size = len(members), size
 
     def _member(self, index: int) -> Member:
-        member = self._members[index]
-        return member if isinstance(member, Member) else Member(*member.item())
+        members = self._members
+        return Member._make(members.item(index)) if isinstance(members, np.ndarray) else members[index]
 
     def file(self, index: int, read: Read) -> bytes | memoryview:
         member = self._member(index)

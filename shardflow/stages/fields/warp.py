@@ -12,6 +12,9 @@ from shardflow.sample import Kind, Size
 
 Fill = int | tuple[int, int, int]
 
+# What `interpolate` calls, by `antialias`. Its checks add a tenth to a small resize, and hold the GIL.
+_BILINEAR = {True: torch._C._nn._upsample_bilinear2d_aa, False: torch._C._nn.upsample_bilinear2d}  # type: ignore[attr-defined]
+
 
 class Box(NamedTuple):
     top: int
@@ -143,9 +146,7 @@ class Warp(NamedTuple):
             batch = np.ascontiguousarray(pixels)[None]
         tensor = torch.from_numpy(batch)
         if (height * reduction, width * reduction) == self.box[2:]:
-            return functional.interpolate(
-                tensor, self.size, mode="bilinear", antialias=self.antialias
-            ).numpy()[0]
+            return _BILINEAR[self.antialias](tensor, self.size, False, None).numpy()[0]
         # The last reduced row or column is partly outside the box, so give the true scale and trim.
         scales = [(new + 1e-6) * reduction / old for new, old in zip(self.size, self.box[2:], strict=True)]
         resized = functional.interpolate(tensor, scale_factor=scales, mode="bilinear", antialias=True)
@@ -166,12 +167,13 @@ class Warp(NamedTuple):
             _copy(content, out)
             return
         (top, left), (height, width) = self.offset, self.canvas
-        y0, y1 = (min(max(edge, 0), height) for edge in (top, top + self.size[0]))
-        x0, x1 = (min(max(edge, 0), width) for edge in (left, left + self.size[1]))
+        y0, y1 = min(max(top, 0), height), min(max(top + self.size[0], 0), height)
+        x0, x1 = min(max(left, 0), width), min(max(left + self.size[1], 0), width)
         colour = fill if isinstance(fill, int) else np.array(fill, out.dtype)[:, None, None]
-        for border in (out[..., :y0, :], out[..., y1:, :], out[..., y0:y1, :x0], out[..., y0:y1, x1:]):
-            if border.size:
-                border[...] = colour
+        if y1 - y0 < height:
+            out[..., :y0, :] = out[..., y1:, :] = colour
+        if x1 - x0 < width:
+            out[..., y0:y1, :x0] = out[..., y0:y1, x1:] = colour
         if y0 < y1 and x0 < x1:
             _copy(content[..., y0 - top : y1 - top, x0 - left : x1 - left], out[..., y0:y1, x0:x1])
 
