@@ -22,6 +22,7 @@ from benchmarks.scratch import add_arguments, prepared
 from benchmarks.workloads import frames, images
 from shardflow.convert import convert
 from shardflow.pipeline.plan import Share
+from shardflow.pipeline.stats import Stats
 from tests.fault_proxy import fault_proxy
 from tests.servers import new_bucket, s3_server
 
@@ -62,9 +63,12 @@ def compare(name: str, shards: Path, url: str, options: dict, proxy) -> None:
         f"  bytes fetched over bytes needed: {proxy.bytes_sent() / needed_bytes(local, 0):.3f} (at most 1.15)"
     )
     print(f"  items per request, index included: {items / proxy.requests():.2f} (images: at least 8)")
+    remote.stats = Stats()
     turns = [(run_epoch(local, epoch), run_epoch(remote, epoch)) for epoch in range(1, 1 + ROUNDS)]
     cpu, wall = (median(own[at] / theirs[at] for own, theirs in turns) for at in (1, 2))
     print(f"  share of local throughput: {cpu:.2f} per CPU second (at least 0.8), {wall:.2f} by the clock")
+    waiting, decoding = remote.stats.seconds["read"], remote.stats.seconds["decode"]
+    print(f"  share of the decoders' time spent waiting for bytes: {waiting / (waiting + decoding):.0%}")
 
     proxy.configure(latency=LATENCY, fault_rate=0.1)
     proxy.reset_counts()

@@ -9,6 +9,7 @@ from shardflow.codecs import colmap, lz4, picture, png
 from shardflow.codecs.registry import inflate
 from shardflow.errors import BadDataError
 from tests.datasets import picture as encoded
+from tests.datasets import plain
 from tests.scenes import cameras_of, unzipped, zipped
 
 
@@ -23,6 +24,21 @@ def test_the_fast_png_path_gives_the_stored_values(height, width, form):
     decoded = png.decode(encoded(values).data, picture.MAX_PIXELS)
     assert decoded.dtype == dtype
     assert np.array_equal(decoded, np.atleast_3d(values))
+
+
+@pytest.mark.parametrize("read", [picture.decode_values, lambda data: picture.decode_rgb(data)[0][..., :3]])
+def test_both_png_decoders_agree_on_every_kind_of_png(corpus, monkeypatch, read):
+    def results():
+        for path in sorted(corpus.glob("images/pngsuite/**/*.png")):
+            try:
+                yield plain(read(path.read_bytes()))
+            except BadDataError:
+                yield None
+
+    alone = list(results())
+    monkeypatch.setattr(png.this_thread, "has_company", True)
+    assert list(results()) == alone
+    assert sum(map(bool, alone)) > 20
 
 
 def test_a_transparent_colour_or_an_orientation_is_read_as_pillow_reads_it():

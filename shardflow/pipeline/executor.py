@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from threadpoolctl import ThreadpoolController
 
+from shardflow.codecs import png
 from shardflow.errors import BadDataError, ShardflowError
 from shardflow.pipeline.batch import Buffers, Empty, pixel_bytes
 from shardflow.pipeline.device_jpeg import leave_encoded
@@ -224,6 +225,7 @@ class _Executor:
         # touching the trainer's. Torch sets a thread's limit on first use, so that must come first.
         torch.get_num_threads()
         openmp.limit(limits=1)
+        png.this_thread.has_company = self._size > 1
         while (step := self._to_help.get()) is not None:
             step.help(self._stopped)
             del step
