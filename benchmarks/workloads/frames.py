@@ -68,9 +68,11 @@ def dali(folder, cores, fixed=False):
 
 peer = partial(labelled.peer, batch=clip.BATCH)
 with_torchvision = partial(with_tensors, jpeg_decoders.torchvision)
+with_torchcodec = partial(with_tensors, jpeg_decoders.torchcodec)
 CONTENDERS = labelled.ours(clip.stages, clip.BATCH) | {
     "loose files + torchvision": peer(peers.loose_files, with_torchvision),
-    "loose files + torchcodec": peer(peers.loose_files, partial(with_tensors, jpeg_decoders.torchcodec)),
+    "loose files + torchcodec": peer(peers.loose_files, with_torchcodec),
+    "webdataset + torchcodec": peer(peers.webdataset, with_torchcodec),
     "webdataset + torchvision": peer(peers.webdataset, with_torchvision),
     "webdataset + Pillow": peer(peers.webdataset, with_pillow),
     "Energon + torchvision": peer(peers.energon, with_torchvision),
