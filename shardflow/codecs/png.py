@@ -45,7 +45,7 @@ def decode(data: bytes | memoryview, max_pixels: int) -> np.ndarray | None:
         return None
 
 
-def _with_ffmpeg(data: bytes) -> np.ndarray | None:
+def _with_ffmpeg(data: bytes | memoryview) -> np.ndarray | None:
     decoder = av.CodecContext.create("png", "r")
     decoder.options = {"threads": "1", "err_detect": "crccheck+explode"}
     try:

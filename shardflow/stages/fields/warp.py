@@ -13,7 +13,7 @@ from shardflow.sample import Kind, Size
 Fill = int | tuple[int, int, int]
 
 # What `interpolate` calls, by `antialias`. Its checks add a tenth to a small resize, and hold the GIL.
-_BILINEAR = {True: torch._C._nn._upsample_bilinear2d_aa, False: torch._C._nn.upsample_bilinear2d}  # type: ignore[attr-defined]
+_BILINEAR = {True: torch._C._nn._upsample_bilinear2d_aa, False: torch._C._nn.upsample_bilinear2d}
 
 
 class Box(NamedTuple):
