@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 import typer
-from accelerate import Accelerator
+from accelerate import Accelerator, PartialState
 
 import shardflow as sf
 from shardflow.training.model import NORMALIZE, ClipClassifier, masked_loss
@@ -49,3 +49,4 @@ def save(accelerator: Accelerator, folder: Path) -> None:
 
 if __name__ == "__main__":
     typer.run(main)
+    PartialState().destroy_process_group()

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import typer
+from accelerate import PartialState
 from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
@@ -67,3 +68,4 @@ def main(dataset: str, output: Path, epochs: int = 5, checkpoint_every: int = 10
 
 if __name__ == "__main__":
     typer.run(main)
+    PartialState().destroy_process_group()

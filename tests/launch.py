@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 import psutil
 import xxhash
+from torch import distributed
 
 import shardflow as sf
 from shardflow.shards.writer import Encoded, Sample
@@ -72,6 +73,9 @@ def run_job(name, folder, *arguments, ranks):
 
 def report(folder, seen):
     Path(folder, f"rank{os.environ['RANK']}.json").write_text(json.dumps(seen))
+    if distributed.is_initialized():  # a gloo thread still at work when Python exits aborts the process
+        distributed.barrier()
+        distributed.destroy_process_group()
 
 
 def refusal(function, *arguments, **options):

@@ -50,4 +50,3 @@ distributed.barrier()
 checkpoint.load({"loader": (loader := sf.Loader(pipeline()))}, checkpoint_id=f"{folder}/checkpoint")
 seen["loaded"] = [keys_of([batch]) for batch in loader]
 report(folder, seen)
-distributed.destroy_process_group()
