@@ -3,6 +3,7 @@
 torchrun --nproc-per-node 2 scripts/train_accelerate.py DATASET OUTPUT
 """
 
+import atexit
 from pathlib import Path
 
 import torch
@@ -48,5 +49,5 @@ def save(accelerator: Accelerator, folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    atexit.register(lambda: PartialState().destroy_process_group())
     typer.run(main)
-    PartialState().destroy_process_group()

@@ -3,6 +3,7 @@
 torchrun --nproc-per-node 2 scripts/train_huggingface.py DATASET OUTPUT
 """
 
+import atexit
 from pathlib import Path
 from typing import Any
 
@@ -67,5 +68,5 @@ def main(dataset: str, output: Path, epochs: int = 5, checkpoint_every: int = 10
 
 
 if __name__ == "__main__":
+    atexit.register(lambda: PartialState().destroy_process_group())
     typer.run(main)
-    PartialState().destroy_process_group()
