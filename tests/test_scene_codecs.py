@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -13,15 +15,21 @@ from tests.datasets import plain
 from tests.scenes import cameras_of, unzipped, zipped
 
 
+def fast_png(data, company):
+    with mock.patch.object(png.this_thread, "has_company", company):
+        return png.decode(data, picture.MAX_PIXELS)
+
+
 @given(
     st.integers(1, 20),
     st.integers(1, 20),
     st.sampled_from([((), np.uint8), ((), np.uint16), ((3,), np.uint8), ((4,), np.uint8)]),
+    st.booleans(),
 )
-def test_the_fast_png_path_gives_the_stored_values(height, width, form):
+def test_the_fast_png_path_gives_the_stored_values(height, width, form, company):
     channels, dtype = form
     values = np.random.default_rng(0).integers(0, 65536, (height, width, *channels)).astype(dtype)
-    decoded = png.decode(encoded(values).data, picture.MAX_PIXELS)
+    decoded = fast_png(encoded(values).data, company)
     assert decoded.dtype == dtype
     assert np.array_equal(decoded, np.atleast_3d(values))
 
@@ -50,14 +58,20 @@ def test_a_transparent_colour_or_an_orientation_is_read_as_pillow_reads_it():
         assert np.array_equal(picture.decode_values(encoded(values, **options).data), values[::-1, ::-1])
 
 
-@given(st.integers(0, 400), st.integers(1, 255), st.booleans())
-def test_a_damaged_png_never_takes_the_fast_path(at, flip, cut):
+@given(st.integers(0, 400), st.integers(1, 255), st.booleans(), st.booleans())
+def test_a_damaged_png_never_takes_the_fast_path(at, flip, cut, company):
     data = bytearray(encoded(np.random.default_rng(0).integers(0, 256, (12, 12, 3), np.uint8)).data)
     data[at] ^= flip
     if cut:
         with pytest.raises(BadDataError):
             picture.decode_values(bytes(data[:at]))
-    assert png.decode(bytes(data), picture.MAX_PIXELS) is None
+    assert fast_png(bytes(data), company) is None
+
+
+@pytest.mark.parametrize("company", [False, True])
+def test_a_png_with_fewer_rows_than_it_states_never_takes_the_fast_path(company):
+    short, tall = (encoded(np.ones((rows, 12, 3), np.uint8)).data for rows in (11, 12))
+    assert fast_png(tall[:33] + short[33:], company) is None
 
 
 @given(st.binary(max_size=50), st.integers(0, 5000))
