@@ -17,6 +17,7 @@ from shardflow.errors import BadDataError
 from shardflow.sample import Size
 
 EXTENSION = "rle"
+_CHARACTERS = bytes(range(48, 112))
 _MOST_CHARACTERS = 7  # of one run length, at five bits each
 
 
@@ -59,12 +60,12 @@ class Mask:
         rows, columns = self.origins or map(np.arange, self.stored_size)
         pixels = pooled((len(rows), len(columns)), np.uint8)
         pixels.fill(0)
-        patch, top, left = _patch(run_lengths(self.counts, self.stored_size), self.stored_size[0])
-        y = np.flatnonzero((rows >= top) & (rows < top + patch.shape[1]))
-        x = np.flatnonzero((columns >= left) & (columns < left + len(patch)))
+        patch, top, left = _patch(self.counts, self.stored_size)
+        (y,) = ((rows >= top) & (rows < top + patch.shape[1])).nonzero()
+        (x,) = ((columns >= left) & (columns < left + len(patch))).nonzero()
         if y.size and x.size:  # both are unbroken ranges, since rows and columns keep or reverse their order
             wide = np.ascontiguousarray(patch[columns[x] - left].T)
-            pixels[y[0] : y[-1] + 1, x[0] : x[-1] + 1] = wide[rows[y] - top]
+            pixels[y[0] : y[-1] + 1, x[0] : x[-1] + 1] = wide.take(rows[y] - top, 0)
         for step in self.steps:
             pixels = step(pixels)
         return pixels
@@ -96,35 +97,34 @@ class _Gather:
 
 def run_lengths(counts: str, size: Size) -> np.ndarray:
     """Of 0s and 1s in turn, down each column. pycocotools keeps these to itself, and trusts them."""
-    codes = np.frombuffer(counts.encode(), np.uint8).astype(np.int64) - ord("0")
-    if not codes.size or codes.min() < 0 or codes.max() > 63 or codes[-1] & 32:
+    text = counts.encode()
+    if text.translate(None, _CHARACTERS) or not text or text[-1] >= _CHARACTERS[32]:
         raise BadDataError("a mask's counts are not compressed COCO RLE")
+    codes = np.frombuffer(text, np.uint8).astype(np.int64) - _CHARACTERS[0]
     # A number is five bits to a character, lowest first. 32 says that more follow, and a final 16 is a sign.
-    ends = np.flatnonzero(codes < 32) + 1
-    starts = np.append(0, ends[:-1])
+    ends = (codes < 32).nonzero()[0] + 1
+    starts = np.concatenate([[0], ends[:-1]])
     widths = ends - starts
     places = np.arange(len(codes)) - starts.repeat(widths)
     runs = np.add.reduceat((codes & 31) << 5 * places, starts) - ((codes[ends - 1] >> 4) << 5 * widths)
     for first in (1, 2):  # from the fourth on, a number is the difference from the last run of its colour
-        np.cumsum(runs[first::2], out=runs[first::2])
+        np.add.accumulate(runs[first::2], out=runs[first::2])
     if widths.max() > _MOST_CHARACTERS or runs.min() < 0 or runs.sum() != size[0] * size[1]:
         raise BadDataError(f"a mask's runs do not add up to its size of {size[1]}x{size[0]}")
     return runs
 
 
-def _patch(runs: np.ndarray, height: int) -> tuple[np.ndarray, int, int]:
+def _patch(counts: str, size: Size) -> tuple[np.ndarray, int, int]:
     """The pixels within the object's box, as [columns, rows], and that box's top and left."""
-    edges = runs.cumsum()[: len(runs) // 2 * 2].reshape(-1, 2)
-    edges = edges[edges[:, 0] < edges[:, 1]] - (0, 1)  # the first and last pixel of each run of 1s
-    if not edges.size:
+    runs, height = run_lengths(counts, size), size[0]
+    if len(runs) == 1:
         return np.empty((0, 0), np.uint8), 0, 0
-    x, y = np.divmod(edges, height)
-    wraps = (x[:, 0] != x[:, 1]).any()
-    top, rows = (0, height) if wraps else (int(y.min()), int(y.max() - y.min()) + 1)
-    left, columns = int(x[0, 0]), int(x[-1, 1] - x[0, 0]) + 1
-    edges = ((x - left) * rows + y - top + (0, 1)).ravel()
-    lengths = np.diff(edges, prepend=0, append=rows * columns)
-    return (np.arange(len(lengths)) & 1).astype(np.uint8).repeat(lengths).reshape(columns, rows), top, left
+    left, runs[0] = divmod(runs.item(0), height)
+    if len(runs) % 2:
+        runs[-1] %= height
+    _, top, _, rows = map(int, coco.toBbox({"size": size, "counts": counts}).tolist())
+    columns = (np.arange(len(runs)) & 1).astype(np.uint8).repeat(runs).reshape(-1, height)
+    return columns[:, top : top + rows], top, left
 
 
 def from_segmentation(segmentation: Any, size: Size) -> Mask | None:
