@@ -22,6 +22,7 @@ from shardflow.sample import NOTES, PADDING, SOURCE, Item
 from shardflow.shards.record import Record
 from shardflow.stages.bucket import Shape
 from shardflow.stages.chain import Chain
+from shardflow.stages.field_names import check_field_names
 from shardflow.stages.fields.opening import open_item
 from shardflow.stages.stage import Stage
 from shardflow.storage import Storage, is_local
@@ -108,6 +109,7 @@ class IndexedPlan:
         self._feeds, self._batching, self._mixing = feeds, batching, (weights, epoch_size)
         self.branches = [Branch(feed) for feed in feeds]
         self.chains = [branch.chain for branch in self.branches]
+        check_field_names([feed.source.layout for feed in feeds], self.chains)
         self._shapes = list(dict.fromkeys(shape for branch in self.branches for shape in branch.chain.shapes))
         sizes = [sum(branch.items.sizes) for branch in self.branches]
         self.quotas = apportion(epoch_size or sum(sizes), weights or sizes)
@@ -150,6 +152,9 @@ class IndexedPlan:
         plan._batching = Batching(None, None, False, self._batching.seed, False)
         return plan
 
+    def rank_batch(self, world_size: int) -> int:
+        return self._batching.global_batch(world_size) // world_size
+
     def num_steps(self, epoch: int, world_size: int) -> int:
         return self.epoch(epoch, world_size).steps
 
@@ -164,7 +169,7 @@ class IndexedPlan:
     def _planned(self, share: Share) -> Iterator[list[Job]]:
         rank, world_size = share.topology
         epoch = self.epoch(share.epoch, world_size)
-        per_step = self._batching.global_batch(world_size) // world_size
+        per_step = self.rank_batch(world_size)
         most = min(_CHUNK_ITEMS, _CHUNK_BYTES / max(branch.dataset.sample_bytes for branch in self.branches))
         has_windows = any(branch.items.has_windows for branch in self.branches)
         remaining, items = range(share.first, epoch.steps, share.every), most / 16

@@ -75,27 +75,31 @@ def vace_windows(
         stages.append(Threshold(MASK, invert=invert_mask))
     if height:
         stages.append(Resize(height, width, crop=True, fields=footage))
-    stages.append(Letterbox(fill=255, antialias=False, fields=[REFERENCE]))
+    if REFERENCE in source.get("fields", fields):
+        stages.append(Letterbox(fill=255, antialias=False, fields=[REFERENCE]))
     if controls:
         stages.append(Composite(controls, CONTROL, mode=composite, palettes=palettes))
     if train:
-        stages += _augmentations(erode, dilate, jitter, dropout, noise)
+        stages += _augmentations(erode, dilate, jitter, dropout, noise, mask)
     if mask:
         stages.append(Composite([MASK], MASK))  # the trainer wants it as RGB
     source, options = {"fields": fields, "kinds": kinds, **source}, {"shuffle": train, **options}
     return Pipeline(Shards(url, **source), *stages, ToPIL(), Map(_for_diffsynth), **options)
 
 
-def _augmentations(erode: int, dilate: int, jitter: int, dropout: float, noise: float) -> list[Stage]:
+def _augmentations(
+    erode: int, dilate: int, jitter: int, dropout: float, noise: float, mask: bool
+) -> list[Stage]:
     def magnitude(value: Any, mild: float) -> Any:
         return mild if value is True else value or 0
 
+    both = [CONTROL, MASK] if mask else [CONTROL]
     ops = [
         (erode or dilate, ErodeDilate(magnitude(erode, 4), magnitude(dilate, 4)), [MASK]),
-        (jitter, Jitter(magnitude(jitter, 2)), [CONTROL, MASK]),
+        (jitter, Jitter(magnitude(jitter, 2)), both),
         (noise, GaussianNoise(magnitude(noise, 4.0)), [CONTROL]),
         # A frame without control is wholly the model's to generate.
-        (dropout, FrameDropout(magnitude(dropout, 0.1), fill={MASK: 255}), [CONTROL, MASK]),
+        (dropout, FrameDropout(magnitude(dropout, 0.1), fill={MASK: 255}), both),
     ]
     return [Augment(op, fields=fields) for wanted, op, fields in ops if wanted]
 

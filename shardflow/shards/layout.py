@@ -62,6 +62,14 @@ class Layout:
         self._known: dict[str, Arrangement] = {}
         self._known_members = 0
 
+    @property
+    def names(self) -> list[str] | None:
+        """Of every field that a sample may have. None if they are whatever its members are called."""
+        if self._select is None:
+            return None if self.schema is None else [name for name in self.schema if name != METADATA]
+        views = [name for name, field in (self.schema or {}).items() if field.axis == "view"]
+        return [*self._select, *(name for name in views if name in self._select.values())]
+
     def arrange(self, suffixes: str) -> Arrangement:
         if (known := self._known.get(suffixes)) is None:
             if self._known_members > _REMEMBERED_MEMBERS:
