@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, Literal, Self, cast
+from typing import Any, Literal, NamedTuple, Self, cast
 
 from shardflow.errors import UsageError
 
@@ -23,6 +23,13 @@ VIEW_IDS = "view_ids"
 FIELDS = "__fields__"  # dict[str, Field]; shared between items, so replace it and never change it
 NOTES = "__notes__"  # what the source and the planner tell the stages: duration, window, bucket
 PIL_FIELDS = "pil_fields"  # the note in which ToPIL keeps the kinds that its images had as tensors
+
+
+class Box(NamedTuple):
+    top: int
+    left: int
+    height: int
+    width: int
 
 
 class Kind(StrEnum):

@@ -60,16 +60,6 @@ def test_depth_and_palette_masks_keep_their_values_through_resizing(tmp_path):
         assert torch.unique(resized).tolist() == np.unique(values).tolist()
 
 
-@given(st.integers(1, 203), st.sampled_from([1, 2, 4, 8]))
-def test_stopping_a_jpeg_early_leaves_the_rows_above_unchanged(rows, reduction):
-    part, reduced = codec.decode_rgb(JPEG, reduction=reduction, rows=rows)
-    whole, _ = codec.decode_rgb(JPEG, reduction=reduction)
-    kept = -(-rows // reduction)
-    assert reduced == reduction
-    assert len(part) <= kept + 3
-    assert np.array_equal(part[:kept, :, :3], whole[:kept, :, :3])
-
-
 @pytest.mark.filterwarnings("ignore")
 @given(st.lists(st.tuples(st.integers(0, 700), st.integers(0, 255)), max_size=4), st.integers(0, len(JPEG)))
 def test_a_mangled_jpeg_is_decoded_or_called_bad(changes, length):

@@ -4,8 +4,11 @@ import json
 import queue
 import time
 
+import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import shardflow as sf
 from shardflow.codecs import video
@@ -13,7 +16,9 @@ from shardflow.pipeline import executor, sizing
 from shardflow.pipeline import pipeline as pipeline_module
 from shardflow.pipeline.plain_job import PlainJob
 from shardflow.pipeline.plan import Share
+from shardflow.sample import Box
 from shardflow.shards.writer import Encoded, Sample
+from shardflow.stages.fields.warp import Warp
 from tests.datasets import frame_folders, images, npy, plain, psnr, videos, write_dataset
 
 DEVICES = [
@@ -127,11 +132,15 @@ def test_many_cores_are_shared_among_processes_unless_a_users_function_runs(tmp_
     expected = plain(list(loader()))
     monkeypatch.setattr(pipeline_module, "own_cores", lambda: 8)
     monkeypatch.setattr(sizing, "_SHARED_MEMORY_BYTES", 0)
+    assert loader().workers == 0  # its batches are too small to be worth sending
+    monkeypatch.setattr(sizing, "_LEAST_BATCH_BYTES", 0)
     if not sizing._can_fork():
         pytest.skip("processes do not start by fork")
     assert (loader().workers, loader().threads) == (2, 4)
     assert plain(list(loader())) == expected
     assert (loader(sf.Map(dict)).workers, loader(sf.Map(dict)).threads) == (0, 8)
+    monkeypatch.setattr(sizing, "_ITEMS_PER_FORK", 1)  # in a long epoch, small samples get more processes
+    assert (loader().workers, loader().threads) == (8, 1)
 
 
 @pytest.mark.parametrize(("budget", "expected"), [(2**30, range(24, 28)), (4 * 24 * 32 * 3, range(4, 8))])
@@ -146,3 +155,15 @@ def test_threads_run_ahead_only_as_far_as_memory_allows(tmp_path, monkeypatch, b
     time.sleep(0.3)
     assert expected.start + loaded.qsize() in expected
     items.close()
+
+
+@given(st.integers(1, 9), st.integers(1, 9), st.integers(0, 2), st.booleans(), st.booleans(), st.booleans())
+def test_a_decoders_four_channels_are_painted_as_three_planes_are(height, width, margin, resize, flip, pad):
+    pixels = np.random.default_rng(0).integers(0, 256, (height + margin, width + margin, 4), np.uint8)
+    size = (5, 7) if resize else (height, width)
+    warp = Warp.crop(pixels.shape[:2], Box(margin, margin, height, width), size)._replace(flip=flip)
+    warp = warp.centred_on((8, 6), (1, 2, 3)) if pad else warp
+    own, expected = np.zeros((2, 3, *warp.canvas), np.uint8)
+    warp.paint(pixels.transpose(2, 0, 1), own)
+    warp.paint(pixels.transpose(2, 0, 1)[:3].copy(), expected)
+    assert np.array_equal(own, expected)

@@ -1,77 +1,62 @@
-"""The fast path for JPEG: decode at a reduced scale, and stop below the last row needed."""
+"""The fast path for JPEG: decode at a reduced scale, and as little outside a crop as the file allows."""
 
-import struct
 from typing import NamedTuple
 
 import numpy as np
 import simplejpeg
-from PIL import ExifTags, Image
 
+from shardflow.codecs.jpeg_header import Header
+from shardflow.codecs.jpeg_tiles import cut_tiles
+from shardflow.codecs.rgb_image import image_memory
 from shardflow.errors import BadDataError
+from shardflow.sample import Box
 
-MAGIC = b"\xff\xd8"
 REDUCTIONS = (8, 4, 2, 1)  # libjpeg-turbo has vector code for these alone
 
-_SEQUENTIAL, _PROGRESSIVE, _START_OF_SCAN, _APP1 = (0xC0, 0xC1), 0xC2, 0xDA, 0xE1
 _DAMAGE = ("premature end", "bad huffman code")
 
 
-class Header(NamedTuple):
-    height: int
-    width: int
-    height_offset: int
-    scan_offset: int
-    progressive: bool
+class Part(NamedTuple):
+    """How decoded pixels lie in their picture: so many times smaller, from this corner on."""
+
+    reduction: int = 1
+    top: int = 0
+    left: int = 0
 
 
-def plain_header(data: bytes | memoryview) -> Header | None:
-    """The header of an upright, 8-bit, grey or three-channel JPEG. Pillow reads all others."""
-    if data[:2] != MAGIC:
-        return None
-    at, frame = 2, None
-    while at + 10 < len(data) and data[at] == 0xFF:
-        marker, end = data[at + 1], at + 2 + (data[at + 2] << 8 | data[at + 3])
-        if marker in _SEQUENTIAL or marker == _PROGRESSIVE:
-            frame = at
-        elif marker == _APP1 and not _is_upright(bytes(data[at + 4 : end])):
-            return None
-        elif marker == _START_OF_SCAN and frame and data[frame + 4] == 8 and data[frame + 9] in (1, 3):
-            height, width = data[frame + 5] << 8 | data[frame + 6], data[frame + 7] << 8 | data[frame + 8]
-            return Header(height, width, frame + 5, at, data[frame + 1] == _PROGRESSIVE) if height else None
-        at = end
-    return None
+WHOLE = Part()
 
 
-def _is_upright(segment: bytes) -> bool:
-    if not segment.startswith(b"Exif\0"):
-        return b"tiff:Orientation" not in segment  # Pillow also honours an orientation in XMP
-    exif = Image.Exif()
+def decode(
+    data: bytes | memoryview, header: Header, reduction: int, box: Box | None, for_pil: bool
+) -> tuple[np.ndarray, Part] | None:
+    """uint8 [H, W, 4] with 255 last, of at least `box`; None if the file is irregular but may be readable."""
+    file: bytes | bytearray | memoryview = data
+    top, left, height, width = 0, 0, header.height, header.width
+    if box and not header.progressive:
+        margin = 2 * reduction  # colour is interpolated from the samples around
+        bottom = min(height, box.top + box.height + margin)
+        if header.restart_interval:
+            if tiles := cut_tiles(data, header, _grown(box, margin, bottom, width)):
+                file, (top, left, height, width) = tiles
+        elif bottom < height:
+            file, height = bytearray(data), bottom
+            file[header.height_offset : header.height_offset + 2] = height.to_bytes(2)
+    shape = (-(-height // reduction), -(-width // reduction), 4)
+    pixels = image_memory(*shape[:2]) if for_pil else np.empty(shape, np.uint8)
     try:
-        exif.load(segment)
-    except (SyntaxError, ValueError, OSError, struct.error):
-        return False
-    return exif.get(ExifTags.Base.Orientation, 1) == 1
-
-
-def decode(data: bytes | memoryview, header: Header, reduction: int, rows: int | None) -> np.ndarray | None:
-    """uint8 [H, W, 4], the last channel unused, or None if the file is irregular but may be readable.
-
-    At least the top `rows` rows of the full-size picture are decoded.
-    """
-    # Chroma is interpolated from the block below, so keep one more block than is asked for.
-    height = header.height if rows is None or header.progressive else min(header.height, rows + 2 * reduction)
-    shortened = height < header.height
-    if shortened:
-        data = memoryview(bytearray(data))
-        data[header.height_offset : header.height_offset + 2] = height.to_bytes(2)
-    shape = (-(-height // reduction), -(-header.width // reduction), 4)
-    pixels = np.empty(shape, np.uint8)
-    try:
-        decoded = simplejpeg.decode_jpeg(data, "rgbx", min_height=shape[0], min_width=shape[1], buffer=pixels)
+        decoded = simplejpeg.decode_jpeg(file, "rgba", min_height=shape[0], min_width=shape[1], buffer=pixels)
     except ValueError as error:
         reason = str(error)
         if any(damage in reason.lower() for damage in _DAMAGE):
             raise BadDataError(f"the JPEG is damaged ({reason})") from None
         # Having decoded every row, libjpeg remarks on the data that it passed on its way to the end marker.
-        return pixels if shortened and reason.endswith("extraneous bytes before marker 0xd9") else None
-    return decoded if decoded.shape == shape else None
+        if file is data or not reason.endswith("extraneous bytes before marker 0xd9"):
+            return None
+        decoded = pixels
+    return (pixels, Part(reduction, top, left)) if decoded.shape == shape else None
+
+
+def _grown(box: Box, margin: int, bottom: int, columns: int) -> Box:
+    top, left = max(box.top - margin, 0), max(box.left - margin, 0)
+    return Box(top, left, bottom - top, min(box.left + box.width + margin, columns) - left)

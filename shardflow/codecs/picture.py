@@ -9,8 +9,9 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from shardflow.codecs import jpeg, png
+from shardflow.codecs.jpeg_header import plain_header
 from shardflow.errors import BadDataError
-from shardflow.sample import Size
+from shardflow.sample import Box, Size
 
 EXTENSIONS = frozenset(
     ["jpg", "jpeg", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff", "avif", "ppm", "pgm", "pbm"]
@@ -29,7 +30,7 @@ def probe(data: bytes) -> Size:
 
 def describe(data: bytes) -> tuple[Size, int]:
     """The upright size, and the EXIF orientation by which the stored pixels become upright."""
-    if header := jpeg.plain_header(data):
+    if header := plain_header(data):
         if header.height * header.width > MAX_PIXELS:
             raise BadDataError(_TOO_LARGE)
         _check_jpeg_ends(data, header.scan_offset)
@@ -52,18 +53,19 @@ def _check_jpeg_ends(data: bytes, scan_offset: int) -> None:
 
 
 def decode_rgb(
-    data: bytes | memoryview, *, reduction: int = 1, rows: int | None = None
-) -> tuple[np.ndarray, int]:
-    """Upright uint8 [H, W, 3 or 4], a fourth channel being unused, and the factor by which it was reduced.
+    data: bytes | memoryview, *, reduction: int = 1, box: Box | None = None, for_pil: bool = False
+) -> tuple[np.ndarray, jpeg.Part]:
+    """Upright uint8 [H, W, 3 or 4], a fourth channel being unused, and where that lies in the picture.
 
-    Where the format makes it cheap, the picture is `reduction` times smaller and ends soon after `rows`.
+    Where the format makes it cheap, it is `reduction` times smaller, holds little more than `box` and,
+    `for_pil`, can become an image without a copy.
     """
-    header = jpeg.plain_header(data)
-    if header and (pixels := jpeg.decode(data, header, reduction, rows)) is not None:
-        return pixels, reduction
+    header = plain_header(data)
+    if header and (decoded := jpeg.decode(data, header, reduction, box, for_pil)):
+        return decoded
     if (pixels := png.decode(data, MAX_PIXELS)) is not None:
         pixels = pixels if pixels.dtype == np.uint8 else (pixels >> 8).astype(np.uint8)
-        return pixels if pixels.shape[2] > 1 else np.dstack([pixels] * 3), 1
+        return pixels if pixels.shape[2] > 1 else np.dstack([pixels] * 3), jpeg.WHOLE
     image: Image.Image
     with _opened(data) as image:
         ImageOps.exif_transpose(image, in_place=True)
@@ -71,7 +73,7 @@ def decode_rgb(
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         if image.mode == "P":
             image = image.convert("RGBA")  # Pillow warns on going from a transparent palette to RGB
-        return np.array(image if image.mode in ("RGB", "RGBA") else image.convert("RGB")), 1
+        return np.array(image if image.mode in ("RGB", "RGBA") else image.convert("RGB")), jpeg.WHOLE
 
 
 def decode_values(data: bytes | memoryview, *, rgb: bool = False) -> np.ndarray:

@@ -1,59 +1,80 @@
 """A batch's memory, which the decoders write into, and the default collation."""
 
+import math
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import is_dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
-Empty = Callable[[tuple[int, ...]], torch.Tensor]
+from shardflow.codecs.pool import pooled
+from shardflow.pipeline.memory import Empty
+
+_LEAST_BYTES = 16 << 10  # smaller values are quicker to stack in one call
 
 
-def plain_memory(shape: tuple[int, ...]) -> torch.Tensor:
-    return torch.from_numpy(np.empty(shape, np.uint8))  # NumPy asks for huge pages, which fault far less
+class _Buffer:
+    """One field of a batch, shaped by the first item that has it."""
 
+    def __init__(self, size: int, shape: tuple[int, ...], dtype: torch.dtype, empty: Empty) -> None:
+        self.shape, self.dtype = shape, dtype
+        tensor, array = empty(size * math.prod(shape) * dtype.itemsize)
+        self.batch, self.rows = tensor.view(dtype).view(size, *shape), array.reshape(size, -1)
+        self.filled: set[int] = set()
+        self._address, self._step = array.ctypes.data, self.rows.shape[1]
 
-def shared_memory(shape: tuple[int, ...]) -> torch.Tensor:
-    """For a worker process, whose batches then reach the trainer without a copy."""
-    storage = torch.UntypedStorage._new_shared(int(np.prod(shape)))  # as torch's own collation does
-    return torch.empty(0, dtype=torch.uint8).set_(storage).view(shape)
-
-
-def pinned_memory(shape: tuple[int, ...]) -> torch.Tensor:
-    return torch.empty(shape, dtype=torch.uint8, pin_memory=True)
+    def keep(self, slot: int, value: torch.Tensor) -> torch.Tensor:
+        """The value, moved into its slot if it fits and is not there yet."""
+        if value.shape != self.shape or value.dtype != self.dtype:
+            return value
+        self.filled.add(slot)
+        if value.data_ptr() == self._address + slot * self._step:
+            return value
+        return torch.from_numpy(self.rows[slot]).view(self.dtype).view(self.shape).copy_(value)
 
 
 class Buffers:
-    """One tensor for each picture field, shaped by the first item that asks."""
+    """One tensor for each picture field, and for each other field of large tensors."""
 
     def __init__(self, size: int, empty: Empty) -> None:
         self._size, self._empty = size, empty
-        self._buffers: dict[str, tuple[torch.Tensor, np.ndarray]] = {}
+        self._buffers: dict[str, _Buffer] = {}
         self._lock = threading.Lock()
 
     def room(self, slot: int, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        """For a decoder to paint into."""
+        buffer = self._buffers.get(name) or self._buffer(name, shape, torch.uint8)
+        fits = buffer.shape == shape and buffer.dtype == torch.uint8
+        return buffer.rows[slot].reshape(shape) if fits else pooled(shape, np.uint8)
+
+    def keep(self, slot: int, item: Any) -> None:
+        """Stack a finished item now, in its own thread and while it is still in the processor's cache."""
+        for name, value in item.items() if type(item) is dict else ():
+            if type(value) is not torch.Tensor or not _is_plain(value):
+                continue
+            if buffer := self._buffers.get(name):
+                item[name] = buffer.keep(slot, value)
+            elif value.nbytes >= _LEAST_BYTES:
+                item[name] = self._buffer(name, tuple(value.shape), value.dtype).keep(slot, value)
+
+    def _buffer(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> _Buffer:
         with self._lock:
             if name not in self._buffers:
-                tensor = self._empty((self._size, *shape))
-                self._buffers[name] = tensor, tensor.numpy()
-        array = self._buffers[name][1]
-        return array[slot] if array.shape[1:] == shape else np.empty(shape, np.uint8)
+                self._buffers[name] = _Buffer(self._size, shape, dtype, self._empty)
+            return self._buffers[name]
 
     def collate(self, items: Sequence[Any]) -> Any:
-        filled = {name: tensor for name, (tensor, _) in self._buffers.items() if _holds(tensor, name, items)}
+        filled = {name: each.batch for name, each in self._buffers.items() if len(each.filled) == self._size}
         return _collate_fields(items, filled) if filled else collate(items)
 
 
-def _holds(buffer: torch.Tensor, name: str, items: Sequence[Any]) -> bool:
-    start, step = buffer.data_ptr(), buffer.stride(0)
-    return all(
-        isinstance(value := item.get(name), torch.Tensor) and value.data_ptr() == start + slot * step
-        for slot, item in enumerate(items)
-    )
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.layout is torch.strided and not (tensor.requires_grad or tensor.is_nested)
 
 
 def pixel_bytes(value: Any) -> int:
@@ -69,7 +90,7 @@ def pixel_bytes(value: Any) -> int:
 
 def collate(items: Sequence[Any]) -> Any:
     """Field by field, stack tensors and arrays of one shape, make numbers a tensor, and list the rest."""
-    if all(isinstance(item, Mapping) for item in items):
+    if all(issubclass(kind, Mapping) for kind in set(map(type, items))):
         return _collate_fields(items, {})
     if all(type(item) is tuple and len(item) == len(items[0]) for item in items):
         return tuple(_stack(list(values)) for values in zip(*items, strict=True))
@@ -77,7 +98,7 @@ def collate(items: Sequence[Any]) -> Any:
 
 
 def _collate_fields(items: Sequence[Mapping[str, Any]], ready: Mapping[str, Any]) -> dict[str, Any]:
-    names = dict.fromkeys(name for item in items for name in item)
+    names = dict.fromkeys(chain.from_iterable(items))
     return {
         name: ready[name] if name in ready else _stack([item.get(name) for item in items]) for name in names
     }

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from shardflow.codecs import jpeg
+from shardflow.codecs.jpeg_header import plain_header
 from shardflow.errors import BadDataError
 from shardflow.sample import KEY, Item, Kind, Span
 from shardflow.stages.fields.pending import Allocate, Pending, Read, after_steps, each_leaf, leaves
@@ -30,7 +30,7 @@ class _Undecoded:
 
     def load(self, requests: Sequence[Pending], read: Read, allocate: Allocate | None) -> list[Any]:
         files = [self.pictures.file(index, read) for index in self.pictures.indices(self.request)]
-        if all(map(jpeg.plain_header, files)):
+        if all(map(plain_header, files)):
             return [
                 _Encoded([torch.frombuffer(bytearray(f), dtype=torch.uint8) for f in files], self.request)
             ]

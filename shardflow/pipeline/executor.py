@@ -16,15 +16,18 @@ import torch
 from threadpoolctl import ThreadpoolController
 
 from shardflow.codecs import png
+from shardflow.codecs.pool import keep_scratch_memory
 from shardflow.errors import BadDataError, ShardflowError
-from shardflow.pipeline.batch import Buffers, Empty, pixel_bytes
+from shardflow.pipeline.batch import Buffers, pixel_bytes
 from shardflow.pipeline.device_jpeg import leave_encoded
 from shardflow.pipeline.job import BadSample, Job, Room
+from shardflow.pipeline.memory import Empty
 from shardflow.pipeline.plan import Plan, Share
 from shardflow.pipeline.stats import Stats
 
 _SUBSTITUTES = 32  # tried for one slot
 _AHEAD_BYTES = 2 << 30  # of decoded batches
+_ROOMY_BYTES = 16 << 20  # of those for each thread, up to which a longer queue evens out slow items
 _POLL_SECONDS = 0.25
 _ADVICE = "repair or exclude it, or pass on_error='replace'"
 
@@ -92,6 +95,8 @@ class _Step:
             try:
                 room = partial(self.buffers.room, slot) if self.buffers else None
                 self.items[slot] = self.work.item(self.jobs[slot], room, seconds, bad)
+                if self.buffers:
+                    self.buffers.keep(slot, self.items[slot])
             except BaseException as error:
                 self.errors[slot] = error
             if bad:
@@ -156,16 +161,17 @@ class _Executor:
         self._process = os.getpid()
 
     def results(self, steps: Generator[list[Job]]) -> Iterator[Result]:
-        openmp = _openmp()
-        for target in [partial(self._feed, steps), *[partial(self._decode, openmp)] * self._size]:
+        keep_scratch_memory()
+        for target in [partial(self._feed, steps), *[partial(self._decode, openmp())] * self._size]:
             # Daemons, so that a decode that never returns cannot keep the process from exiting.
             self._threads.append(threading.Thread(target=target, name="shardflow", daemon=True))
         counted = self._counters()
         for thread in self._threads:
             thread.start()
-        while (step := self._next_step()) is not None:
+        for number, step in enumerate(iter(self._next_step, None)):
             result = step.result()
-            if 2 * len(step.jobs) < 3 * self._size:  # otherwise two batches are enough anyway
+            # Two large batches are enough anyway. Measuring one of many objects takes a while.
+            if 2 * len(step.jobs) < 3 * self._size and (number < 4 or not number % 4):
                 self._batch_bytes = max(self._batch_bytes, pixel_bytes(result.batch), 1)
             with self._room:
                 self._steps_ahead -= 1
@@ -215,16 +221,16 @@ class _Executor:
 
     def _may_continue(self) -> bool:
         """Two batches ahead, or more if those are too few items for the threads, and memory allows."""
-        fits = self._steps_ahead * (self._batch_bytes or _AHEAD_BYTES) < _AHEAD_BYTES
-        return (
-            self._steps_ahead < 2 or (fits and self._items_ahead < 3 * self._size) or self._stopped.is_set()
-        )
+        held = self._steps_ahead * (self._batch_bytes or _AHEAD_BYTES)
+        per_thread = 3 if held < _ROOMY_BYTES * self._size else 1.5
+        wanted = held < _AHEAD_BYTES and self._items_ahead < per_thread * self._size
+        return self._steps_ahead < 2 or wanted or self._stopped.is_set()
 
-    def _decode(self, openmp: ThreadpoolController) -> None:
+    def _decode(self, controller: ThreadpoolController) -> None:
         # OpenMP's limit is per thread, so this keeps torch from starting a team for each decoder without
         # touching the trainer's. Torch sets a thread's limit on first use, so that must come first.
         torch.get_num_threads()
-        openmp.limit(limits=1)
+        controller.limit(limits=1)
         png.this_thread.has_company = self._size > 1
         while (step := self._to_help.get()) is not None:
             step.help(self._stopped)
@@ -246,5 +252,5 @@ class _Executor:
 
 
 @cache
-def _openmp() -> ThreadpoolController:
+def openmp() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="openmp")

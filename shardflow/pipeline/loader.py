@@ -10,11 +10,11 @@ import torch
 
 from shardflow.errors import UsageError
 from shardflow.pipeline.bad_samples import BadSamples
-from shardflow.pipeline.batch import pinned_memory, plain_memory
 from shardflow.pipeline.cursor import Cursor
 from shardflow.pipeline.device import Normalization, Transfer
 from shardflow.pipeline.executor import execute
 from shardflow.pipeline.job import BadSample
+from shardflow.pipeline.memory import pinned_memory, plain_memory
 from shardflow.pipeline.pipeline import Pipeline, deliver
 from shardflow.pipeline.plan import Share
 from shardflow.pipeline.sizing import default_workers
@@ -59,10 +59,10 @@ class Loader:
             "with decode_on_device, pictures have no pixels until the batch is made; "
             "leave out workers, collate, Map and torchvision's transforms.",
         )
-        if workers is None:
-            workers = 0 if threads or decode_on_device else default_workers(work, pipeline.threads())
-        self.pipeline, self.workers = pipeline, workers
-        self.threads = threads or pipeline.threads(max(workers, 1))
+        if workers is None and not (threads or decode_on_device):
+            workers = default_workers(work, pipeline.cores, pipeline.topology.world_size)
+        self.pipeline, self.workers = pipeline, workers or 0
+        self.threads = threads or pipeline.threads(workers or 1)
         self.stats = Stats()
         self._transfer = Transfer(_resolved(device), dtype, normalize, decode_on_device)
         self._bad = BadSamples(pipeline.max_errors)

@@ -9,9 +9,9 @@ from typing import Any, Literal, Protocol
 
 from torch.utils.data import IterableDataset, get_worker_info
 
+from shardflow.codecs.pool import POOL
 from shardflow.errors import UsageError
 from shardflow.pipeline.bad_samples import BadSamples
-from shardflow.pipeline.batch import plain_memory, shared_memory
 from shardflow.pipeline.callers import outer_batch_size, refuse_restart_under_lightning, under_accelerate
 from shardflow.pipeline.cursor import Cursor
 from shardflow.pipeline.describe import describe
@@ -19,6 +19,7 @@ from shardflow.pipeline.executor import Result, Work, execute
 from shardflow.pipeline.indexed_plan import Feed, IndexedPlan
 from shardflow.pipeline.job import BadSample
 from shardflow.pipeline.map_view import MapView
+from shardflow.pipeline.memory import plain_memory, shared_memory
 from shardflow.pipeline.plan import Batching, Plan, Share
 from shardflow.pipeline.shards import Shards
 from shardflow.pipeline.state import check_state, make_state
@@ -89,6 +90,7 @@ class Pipeline(IterableDataset):
         self._parent_topology: Topology | None = None
         self._in_worker: tuple[int, int] | None = None  # a worker's own epoch and next step
         self._worker_restored = False
+        weakref.finalize(self, POOL.release)
 
     @property
     def topology(self) -> Topology:
@@ -161,7 +163,7 @@ class Pipeline(IterableDataset):
         per_batch, threads = self._check_caller(), self.threads(share.every)
         exact_length = steps if isinstance(self.work.plan, IndexedPlan) else None
         for part, count in _worker_parts(share, worker, start, exact_length, per_batch):
-            with closing(execute(self.work, part, threads, shared_memory)) as results:
+            with closing(execute(self.work, part, threads, shared_memory())) as results:
                 for taken, result in enumerate(islice(results, count), 1):
                     self._bad.record(share.epoch, result.bad)
                     self._in_worker = share.epoch, (step := part.first + taken * part.every)
@@ -172,6 +174,10 @@ class Pipeline(IterableDataset):
         """Returns how many steps make one of the trainer's batches."""
         under_accelerate(self.topology.world_size)
         return outer_batch_size(self, self.batching.batched)
+
+    @property
+    def cores(self) -> int:
+        return min(own_cores(), _MAX_THREADS)
 
     def threads(self, processes: int = 1) -> int:
         """The default for each of so many processes."""

@@ -4,17 +4,19 @@ import signal
 import sys
 import threading
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from shardflow.errors import ShardflowError
-from shardflow.pipeline.batch import shared_memory
-from shardflow.pipeline.executor import Result, Work, execute
+from shardflow.pipeline.executor import Result, Work, execute, openmp
+from shardflow.pipeline.memory import shared_memory
 from shardflow.pipeline.plan import Share
 from shardflow.pipeline.sizing import start_method
+
+_COPIED_BYTES = 32 << 10
 
 
 class _Shares(IterableDataset):
@@ -27,9 +29,31 @@ class _Shares(IterableDataset):
         sys.excepthook = _unless_trainer_left
         share = self._share._replace(first=self._share.first + worker.id, every=worker.num_workers)
         try:
-            yield from execute(self._work, share, self._threads, shared_memory)
+            for result in execute(self._work, share, self._threads, shared_memory()):
+                yield result._replace(batch=_with_small_copied(result.batch))
+                del result
         except ShardflowError as error:
             yield error  # DataLoader would bury its message in a traceback
+
+
+class _Copied:
+    """Unpickles as a tensor. Torch would give it a file and a connection, at half a millisecond each."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._array = tensor.numpy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return torch.from_numpy, (self._array,)
+
+
+def _with_small_copied(batch: Any) -> Any:
+    def copied(value: Any) -> Any:
+        if type(value) is torch.Tensor:
+            with suppress(TypeError, RuntimeError):  # it has no form in NumPy
+                return _Copied(value) if value.nbytes <= _COPIED_BYTES else value
+        return value
+
+    return {name: copied(value) for name, value in batch.items()} if type(batch) is dict else batch
 
 
 def _unless_trainer_left(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
@@ -43,6 +67,7 @@ def _unchanged(result: Any) -> Any:
 
 
 def execute_in_workers(work: Work, share: Share, threads: int, workers: int, pin: bool) -> Generator[Result]:
+    openmp()  # found once here, and not in each worker of each epoch
     loader = DataLoader(
         _Shares(work, share, threads),
         batch_size=None,

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardflow.sample import FIELDS, FRAME_INDICES, Item, Kind, Span
+from shardflow.sample import FIELDS, FRAME_INDICES, Box, Item, Kind, Span
 from shardflow.stages.fields import edits
 from shardflow.stages.fields.pending import Allocate, Derived, Pending, Read, after_steps
 from shardflow.stages.fields.stored import Frames
-from shardflow.stages.fields.warp import Box, Warp
+from shardflow.stages.fields.warp import Warp
 from shardflow.stages.stage import Edit, require
 
 _RED, _GREEN, _BLUE = map(np.float32, (0.2989, 0.587, 0.114))

@@ -10,6 +10,7 @@ from av.sidedata.sidedata import Type as SideDataType
 from av.video.plane import VideoPlane
 from av.video.reformatter import VideoReformatter
 
+from shardflow.codecs.rgb_image import image_memory, interleaved
 from shardflow.codecs.video.table import Orientation
 
 
@@ -49,13 +50,12 @@ def to_rgb(
     scaled, direct = source[:2] != (width, height), _has_exact_planar_route(*source)
     if frame.format.name == "gray" and not scaled:  # FFmpeg would only repeat each level, and slowly
         pixels = np.repeat(plane_rows(frame.planes[0], width)[None], 3, axis=0)
-    elif packed and direct and not scaled and not frame.format.is_rgb:
-        words = reformatter.reformat(frame, format="rgb0", threads=1).planes[0]
-        pixels = plane_rows(words, 4 * width).reshape(height, width, 4).transpose(2, 0, 1)[:3]
+    elif direct and not scaled and not frame.format.is_rgb:
+        pixels = _converted_in_place(reformatter, frame, packed)
     elif scaled or direct:
         green, blue, red = reformatter.reformat(frame, width, height, "gbrp", threads=1).planes
-        pixels = np.empty((3, height, width), np.uint8)
-        pixels[0], pixels[1], pixels[2] = (plane_rows(plane, width) for plane in (red, green, blue))
+        planes = [plane_rows(plane, width) for plane in (red, green, blue)]
+        pixels = interleaved(*planes) if packed else np.array(planes)
     else:
         triples = reformatter.reformat(frame, format="rgb24", threads=1).planes[0]
         pixels = plane_rows(triples, 3 * width).reshape(height, width, 3).transpose(2, 0, 1)
@@ -65,6 +65,18 @@ def to_rgb(
         pixels = pixels[:, ::-1]
     if orientation.flip_columns:
         pixels = pixels[:, :, ::-1]
+    return pixels
+
+
+def _converted_in_place(reformatter: VideoReformatter, frame: av.VideoFrame, packed: bool) -> np.ndarray:
+    """Straight into an array, which PyAV allows where the width is a multiple of 16."""
+    if packed:
+        words = image_memory(frame.height, frame.width)
+        out, pixels = av.VideoFrame.from_numpy_buffer(words, "rgba"), words.transpose(2, 0, 1)[:3]
+    else:
+        pixels = np.empty((3, frame.height, frame.width), np.uint8)
+        out = av.VideoFrame.from_dlpack((pixels[1], pixels[2], pixels[0]), format="gbrp")
+    reformatter.reformat_to(frame, out, threads=1)
     return pixels
 
 

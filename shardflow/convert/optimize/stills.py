@@ -8,6 +8,7 @@ import simplejpeg
 from PIL import Image
 
 from shardflow.codecs import arrays, jpeg, lz4, picture
+from shardflow.codecs.jpeg_header import plain_header
 from shardflow.codecs.nearest import nearest
 from shardflow.convert.optimize.pixels import MAX_GROWTH, MIN_PSNR, psnr
 from shardflow.sample import Size
@@ -21,12 +22,12 @@ _HALVED_COLOUR = 0x22  # the sampling factors of the first component in a 4:2:0 
 
 def recode_picture(data: bytes, old: Size, new: Size) -> Encoded | None:
     """None if the picture is best left as it is."""
-    header = jpeg.plain_header(data)
+    header = plain_header(data)
     if old == new and header and not header.progressive:
         return None
     # Reducing all the way in the JPEG decoder would blur.
     reduction = next((r for r in jpeg.REDUCTIONS if old[0] >= 2 * r * new[0]), 1)
-    pixels, reduction = picture.decode_rgb(data, reduction=reduction)
+    pixels, (reduction, _, _) = picture.decode_rgb(data, reduction=reduction)
     image = Image.fromarray(pixels[..., :3])
     box = 0, 0, old[1] / reduction, old[0] / reduction
     pixels = np.asarray(image.resize(new[::-1], Image.Resampling.BILINEAR, box))
@@ -37,12 +38,18 @@ def recode_picture(data: bytes, old: Size, new: Size) -> Encoded | None:
         encoded = _jpeg(pixels, steps, sampling)
         if psnr([(reference, simplejpeg.decode_jpeg(encoded))]) >= MIN_PSNR:
             break
+    # Fitted Huffman codes pay for the restart markers. Pillow has no room to fit those of a very dense file.
+    encoded = _jpeg(pixels, steps, sampling, fitted=True) if len(encoded) < new[0] * new[1] else encoded
     return Encoded("jpg", encoded) if old != new or len(encoded) <= MAX_GROWTH * len(data) else None
 
 
-def _jpeg(pixels: np.ndarray, steps: tuple[int, int], sampling: str) -> bytes:
+def _jpeg(pixels: np.ndarray, steps: tuple[int, int], sampling: str, *, fitted: bool = False) -> bytes:
     file = io.BytesIO()
-    Image.fromarray(pixels).save(file, "JPEG", qtables=[[step] * 64 for step in steps], subsampling=sampling)
+    tables = [[step] * 64 for step in steps]
+    # A restart marker after every block lets a crop be decoded alone.
+    Image.fromarray(pixels).save(
+        file, "JPEG", qtables=tables, subsampling=sampling, optimize=fitted, restart_marker_blocks=1
+    )
     return file.getvalue()
 
 

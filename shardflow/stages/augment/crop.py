@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from random import Random
 
 from shardflow.codecs import jpeg
-from shardflow.sample import Item, Size
+from shardflow.sample import Box, Item, Size
 from shardflow.stages.augment.op import Op
 from shardflow.stages.fields import edits
-from shardflow.stages.fields.warp import Box, Warp
+from shardflow.stages.fields.warp import Warp
 from shardflow.stages.stage import as_size, require
 
 _ATTEMPTS = 10

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from shardflow.codecs.rle import each_mask
-from shardflow.sample import Kind
-from shardflow.stages.fields.warp import Box, Transform, Warp
+from shardflow.sample import Box, Kind
+from shardflow.stages.fields.warp import Transform, Warp
 
 
 def move_masks(masks: Any, transform: Transform) -> Any:

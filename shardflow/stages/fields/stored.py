@@ -10,9 +10,10 @@ import numpy as np
 import torch
 
 from shardflow.codecs import arrays, jpeg, picture, video
+from shardflow.codecs.pool import pooled
 from shardflow.codecs.registry import Codec, guarded, inflate
 from shardflow.errors import BadDataError, UsageError
-from shardflow.sample import COORDINATES, RASTERS, Field, Kind, Size, Span
+from shardflow.sample import COORDINATES, RASTERS, Box, Field, Kind, Size, Span
 from shardflow.shards.columns import array_size
 from shardflow.shards.record import Member
 from shardflow.stages.fields.pending import Allocate, Pending, Read, take_entries
@@ -22,7 +23,7 @@ from shardflow.stages.fields.warp import Warp
 # would differ visibly from that of a full decode and resize.
 _HEADROOM = 1.35
 
-Decoded = Iterator[tuple[int, np.ndarray, int]]  # frame number, [C, H, W], and by what factor it is reduced
+Decoded = Iterator[tuple[int, np.ndarray, jpeg.Part]]  # frame number, [C, H, W], and where that lies
 
 
 def check_matches(what: str, own: Any, expected: Any) -> None:
@@ -122,25 +123,25 @@ class Frames(ABC):
             for position, index in enumerate(self.indices(request)):
                 uses.setdefault(index, []).append((number, position))
         outs: list[np.ndarray] = []
-        for index, pixels, reduction in self._decode(sorted(uses), read, field.kind, warps):
+        for index, pixels, part in self._decode(sorted(uses), read, field.kind, warps):
             outs = outs or [self._room(*pair, pixels, allocate) for pair in zip(requests, warps, strict=True)]
             if field.kind != Kind.PICTURE and not (
                 len(pixels) == outs[0].shape[-3] and np.can_cast(pixels.dtype, outs[0].dtype)
             ):
                 raise BadDataError(f"frame {index} has other channels or more bits than the frames before it")
             for number, position in uses[index]:
-                warps[number].paint(pixels, outs[number][position] if field.axis else outs[number], reduction)
+                warps[number].paint(pixels, outs[number][position] if field.axis else outs[number], part)
         return [torch.from_numpy(out) for out in outs]
 
     def stream(self, request: Pending, read: Read, packed: bool) -> Iterator[np.ndarray]:
         """The frames of a request whose indices ascend, each as [C, H, W] in the decoder's own layout."""
         kind, warp, uses = request.field.kind, request.warp, Counter(self.indices(request))
         warps = self._warps([request])
-        for index, pixels, reduction in self._decode(list(uses), read, kind, warps, packed and not warp):
+        for index, pixels, part in self._decode(list(uses), read, kind, warps, packed and not warp):
             if warp:
-                warp.paint(pixels, frame := np.empty((3, *warp.canvas), np.uint8), reduction)
+                warp.paint(pixels, frame := np.empty((3, *warp.canvas), np.uint8), part)
             else:
-                frame = pixels[:3].astype(_computable(pixels.dtype), copy=False)
+                frame = pixels[:3] if pixels.itemsize == 1 else pixels[:3].astype(_computable(pixels.dtype))
             yield from repeat(frame, uses[index])
 
     def _room(
@@ -148,9 +149,12 @@ class Frames(ABC):
     ) -> np.ndarray:
         frames = (len(self.indices(request)),) if request.field.axis else ()
         if request.field.kind != Kind.PICTURE:
-            return np.empty((*frames, len(pixels), *warp.canvas), _computable(pixels.dtype))
-        shape = (*frames, 3, *warp.canvas)
-        return allocate(shape) if allocate else np.empty(shape, np.uint8)
+            return pooled((*frames, len(pixels), *warp.canvas), _computable(pixels.dtype))
+        return _picture_room((*frames, 3, *warp.canvas), allocate)
+
+
+def _picture_room(shape: tuple[int, ...], allocate: Allocate | None) -> np.ndarray:
+    return allocate(shape) if allocate else pooled(shape, np.uint8)
 
 
 class Pictures(Frames):
@@ -171,27 +175,44 @@ class Pictures(Frames):
         return inflate(member.checked(read(*member.span)), self._compression)
 
     def spans(self, requests: Sequence[Pending]) -> list[Span]:
-        return [self._member(index).span for index in self.wanted(requests)]
+        return [self._member(index).span for index in (self.wanted(requests) if self.frames > 1 else (0,))]
+
+    def load(self, requests: Sequence[Pending], read: Read, allocate: Allocate | None) -> list[Any]:
+        field, warp = requests[0].field, requests[0].warp
+        if warp is None or field.axis or len(requests) > 1:
+            return super().load(requests, read, allocate)
+        # A small still decodes so quickly that matching frames to requests would add a tenth.
+        pixels, part = picture.decode_rgb(self.file(0, read), reduction=reduction_for(warp), box=warp.box)
+        out = _picture_room((3, *warp.canvas), allocate)
+        warp.paint(pixels.transpose(2, 0, 1), out, part)
+        return [torch.from_numpy(out)]
 
     def _decode(
         self, wanted: list[int], read: Read, kind: Kind, warps: list[Warp], packed: bool = False
     ) -> Decoded:
-        reduction = min(map(reduction_for, warps))
-        rows = max(warp.box.top + warp.box.height for warp in warps)
+        reduction, box = min(map(reduction_for, warps)), _around([warp.box for warp in warps])
         for index in wanted:
             data = self.file(index, read)
             if kind == Kind.PICTURE:
-                pixels, reduced = picture.decode_rgb(data, reduction=reduction, rows=rows)
+                pixels, part = picture.decode_rgb(data, reduction=reduction, box=box, for_pil=packed)
             else:
-                pixels, reduced = np.atleast_3d(picture.decode_values(data, rgb=self._rgb)), 1
-            yield index, pixels.transpose(2, 0, 1), reduced
+                pixels, part = np.atleast_3d(picture.decode_values(data, rgb=self._rgb)), jpeg.WHOLE
+            yield index, pixels.transpose(2, 0, 1), part
+
+
+def _around(boxes: list[Box]) -> Box:
+    top, left = min(box.top for box in boxes), min(box.left for box in boxes)
+    bottom, right = max(box.top + box.height for box in boxes), max(box.left + box.width for box in boxes)
+    return Box(top, left, bottom - top, right - left)
 
 
 def reduction_for(warp: Warp) -> int:
     """The most that a JPEG decoder may reduce the picture by."""
     box = warp.box
     spare = min(box.height / warp.size[0], box.width / warp.size[1]) / _HEADROOM if warp.antialias else 1
-    return next((n for n in jpeg.REDUCTIONS if n <= spare and not box.top % n and not box.left % n), 1)
+    if spare < 2:
+        return 1
+    return next(n for n in jpeg.REDUCTIONS if n <= spare and not box.top % n and not box.left % n)
 
 
 class Video(Frames):
@@ -218,7 +239,7 @@ class Video(Frames):
         else:
             chunks = [read(member.offset + start, member.offset + stop) for start, stop in ranges]
         for index, pixels in video.decode(self.table, frames, chunks, self._scaled(warps), packed=packed):
-            yield index, pixels, 1
+            yield index, pixels, jpeg.WHOLE
 
     def _scaled(self, warps: list[Warp]) -> Size | None:
         """The size that the colour conversion can scale to, if one suits every warp."""

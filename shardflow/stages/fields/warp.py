@@ -7,20 +7,13 @@ import numpy as np
 import torch
 import torch.nn.functional as functional
 
+from shardflow.codecs.jpeg import WHOLE, Part
 from shardflow.codecs.nearest import nearest
-from shardflow.sample import Kind, Size
+from shardflow.codecs.pool import pooled
+from shardflow.sample import Box, Kind, Size
+from shardflow.stages.fields.resampling import copy_pixels, resized, scaled
 
 Fill = int | tuple[int, int, int]
-
-# What `interpolate` calls, by `antialias`. Its checks add a tenth to a small resize, and hold the GIL.
-_BILINEAR = {True: torch._C._nn._upsample_bilinear2d_aa, False: torch._C._nn.upsample_bilinear2d}
-
-
-class Box(NamedTuple):
-    top: int
-    left: int
-    height: int
-    width: int
 
 
 class Transform(Protocol):
@@ -108,7 +101,7 @@ class Warp(NamedTuple):
         if not values.is_cpu:
             return self.with_torch(values)
         pixels = values.numpy()
-        out = np.empty((*pixels.shape[:-2], *self.canvas), pixels.dtype)
+        out = pooled((*pixels.shape[:-2], *self.canvas), pixels.dtype)
         if kind == Kind.PICTURE:
             for index in np.ndindex(pixels.shape[:-3]):
                 self.paint(pixels[index], out[index])
@@ -120,37 +113,31 @@ class Warp(NamedTuple):
         """For uint8 [..., 3, H, W] on any device. Only the CPU can resize integers."""
         top, left, height, width = self.box
         cut = pictures[..., top : top + height, left : left + width].reshape(-1, 3, height, width).float()
-        resized = functional.interpolate(cut, self.size, mode="bilinear", antialias=self.antialias)
-        (top, left), fill = self.offset, resized.new_tensor(self.fill).reshape(-1, 1, 1)
+        floats = functional.interpolate(cut, self.size, mode="bilinear", antialias=self.antialias)
+        (top, left), fill = self.offset, floats.new_tensor(self.fill).reshape(-1, 1, 1)
         margins = left, self.canvas[1] - left - self.size[1], top, self.canvas[0] - top - self.size[0]
-        placed = (functional.pad(resized - fill, margins) + fill).round_().to(torch.uint8)
+        placed = (functional.pad(floats - fill, margins) + fill).round_().to(torch.uint8)
         return (placed.flip(-1) if self.flip else placed).reshape(*pictures.shape[:-2], *self.canvas)
 
-    def paint(self, pixels: np.ndarray, out: np.ndarray, reduction: int = 1) -> None:
-        """Warp one [C, H, W] picture into `out`. The decoder may have reduced it, or resized it already."""
-        if not (self.keeps_whole and pixels.shape[1:] == self.size):
-            top, left, height, width = self.box
+    def paint(self, pixels: np.ndarray, out: np.ndarray, part: Part = WHOLE) -> None:
+        """Warp one [C, H, W] picture into `out`. The decoder may have given a part, or resized it already."""
+        top, left, height, width = self.box
+        if pixels.shape[1:] != self.size or (height, width) != self.source:
+            reduction, top, left = part.reduction, top - part.top, left - part.left
             rows = slice(top // reduction, -(-(top + height) // reduction))
             columns = slice(left // reduction, -(-(left + width) // reduction))
             pixels = self._resample(pixels[:, rows, columns], reduction)
         self._place(pixels, out, self.fill)
 
     def _resample(self, pixels: np.ndarray, reduction: int) -> np.ndarray:
-        channels, height, width = pixels.shape
+        _, height, width = pixels.shape
         if (height, width) == self.size:
             return pixels
-        if pixels.strides[0] < pixels.strides[2]:  # torch is twice as fast when it sees interleaved channels
-            batch = np.ascontiguousarray(pixels.transpose(1, 2, 0)).reshape(1, height, width, channels)
-            batch = batch.transpose(0, 3, 1, 2)
-        else:
-            batch = np.ascontiguousarray(pixels)[None]
-        tensor = torch.from_numpy(batch)
         if (height * reduction, width * reduction) == self.box[2:]:
-            return _BILINEAR[self.antialias](tensor, self.size, False, None).numpy()[0]
+            return resized(pixels, self.size, self.antialias)
         # The last reduced row or column is partly outside the box, so give the true scale and trim.
         scales = [(new + 1e-6) * reduction / old for new, old in zip(self.size, self.box[2:], strict=True)]
-        resized = functional.interpolate(tensor, scale_factor=scales, mode="bilinear", antialias=True)
-        return resized.numpy()[0, :, : self.size[0], : self.size[1]]
+        return scaled(pixels, scales)[:, : self.size[0], : self.size[1]]
 
     def _nearest(self, values: np.ndarray) -> np.ndarray:
         top, left, height, width = self.box
@@ -164,7 +151,7 @@ class Warp(NamedTuple):
         if self.flip:
             out = out[..., ::-1]
         if self._fills_canvas:
-            _copy(content, out)
+            copy_pixels(content, out)
             return
         (top, left), (height, width) = self.offset, self.canvas
         y0, y1 = min(max(top, 0), height), min(max(top + self.size[0], 0), height)
@@ -175,23 +162,7 @@ class Warp(NamedTuple):
         if x1 - x0 < width:
             out[..., y0:y1, :x0] = out[..., y0:y1, x1:] = colour
         if y0 < y1 and x0 < x1:
-            _copy(content[..., y0 - top : y1 - top, x0 - left : x1 - left], out[..., y0:y1, x0:x1])
-
-
-def _copy(content: np.ndarray, out: np.ndarray) -> None:
-    """Drops a decoder's unused fourth channel."""
-    if content.shape != out.shape:
-        _, height, width = content.shape
-        if content.strides == (1, 4 * width, 4) and out.strides[2] == 1:
-            # NumPy narrows words three times as fast as it gathers bytes. A word starts at each channel, so
-            # the last row's would end outside the array.
-            words = np.ndarray(
-                (len(out), height - 1, width), "<u4", content.transpose(1, 2, 0), 0, content.strides
-            )
-            np.copyto(out[:, :-1], words, "unsafe")
-            content, out = content[:, -1:], out[:, -1:]
-        content = content[: len(out)]
-    out[...] = content
+            copy_pixels(content[..., y0 - top : y1 - top, x0 - left : x1 - left], out[..., y0:y1, x0:x1])
 
 
 def move_coordinates(values: torch.Tensor, kind: Kind, matrix: np.ndarray, canvas: Size) -> torch.Tensor:
