@@ -64,8 +64,11 @@ def interleaved(red: np.ndarray, green: np.ndarray, blue: np.ndarray) -> np.ndar
     """[3, H, W], in `image_memory`."""
     memory = image_memory(*red.shape)
     pixels = np.asarray(memory).view(_PIXEL)[..., 0]
-    upper = np.multiply(blue, 256, dtype=np.uint16)
-    upper |= green
-    np.multiply(upper, 256, out=pixels, dtype=np.uint32)
-    pixels |= red
+    # Widening blue into words that start two bytes late shifts it for nothing. The last would end outside.
+    pixels[0, 0] = 0
+    np.ndarray(blue[:-1].shape, _PIXEL, memory, 2)[...] = blue[:-1]
+    np.left_shift(blue[-1], 16, out=pixels[-1], dtype=_PIXEL)
+    lower = np.multiply(green, 256, dtype=np.uint16)
+    lower |= red
+    pixels |= lower
     return memory.transpose(2, 0, 1)[:3]

@@ -45,12 +45,12 @@ def to_rgb(
 ) -> np.ndarray:
     """uint8 [3, H, W] of the given upright size. `packed` prefers four bytes to a pixel, as PIL has."""
     height, width = size[::-1] if orientation.transpose else size
-    source = frame.width, frame.height, frame.format.name
+    source = frame.width, frame.height, (pix_fmt := frame.format.name)
     reformatter = _reformatters.get(source, width, height, frame.colorspace, frame.color_range, packed)
     scaled, direct = source[:2] != (width, height), _has_exact_planar_route(*source)
-    if frame.format.name == "gray" and not scaled:  # FFmpeg would only repeat each level, and slowly
+    if pix_fmt == "gray" and not scaled:  # FFmpeg would only repeat each level, and slowly
         pixels = np.repeat(plane_rows(frame.planes[0], width)[None], 3, axis=0)
-    elif direct and not scaled and not frame.format.is_rgb:
+    elif direct and not scaled and pix_fmt != "gbrp":
         pixels = _converted_in_place(reformatter, frame, packed)
     elif scaled or direct:
         green, blue, red = reformatter.reformat(frame, width, height, "gbrp", threads=1).planes
