@@ -1,9 +1,17 @@
 """Whole pipelines on a real S3 server and an HTTP server, through a proxy that counts and breaks requests."""
 
+import gc
+import multiprocessing
+import os
 import pickle
+import sys
+import tarfile
+import weakref
 from itertools import islice
 
 import pytest
+import s3fs
+import torch
 
 import shardflow as sf
 from shardflow.storage import Retry
@@ -72,14 +80,52 @@ def test_a_second_epoch_from_the_cache_fetches_nothing(remote, s3_proxy, expecte
     assert s3_proxy.requests(".tar") == 0
 
 
-@pytest.mark.parametrize(("rank", "world_size"), [(0, 1), (2, 4)])
-def test_small_shuffled_images_share_requests(s3, s3_proxy, rank, world_size):
+@pytest.mark.parametrize(("rank", "world_size", "workers"), [(0, 1, 0), (2, 4, 0), (1, 2, 2)])
+def test_small_shuffled_images_share_requests(s3, s3_proxy, rank, world_size, workers):
     write_dataset(s3.url, images(6200, (2, 2)), [3100, 3100], storage_options=s3.options)
-    options = {"batch_size": 16, "rank": rank, "world_size": world_size}
+    options = {"batch_size": 16, "rank": rank, "world_size": world_size, "workers": workers}
     batches = loader(s3.url, bucket=s3.through(s3_proxy), **options)
     list(batches)
     assert batches.stats.items == 6200 // world_size
     assert s3_proxy.requests() <= batches.stats.items / 8
+
+
+def varied(item):
+    number = int(item["__key__"][-2:])
+    extra = {"ragged": torch.ones(100, 100 + number % 5 // 4), "number": [1, 2.5, None][number % 7 // 3]}
+    return item | extra | ({"rare": torch.full((100, 100), number)} if number % 4 else {})
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+@pytest.mark.parametrize(("count", "rank", "world_size"), [(36, 0, 1), (41, 1, 2), (45, 1, 2)])
+def test_workers_that_each_load_part_of_a_batch_give_the_same_batches(http, count, rank, world_size):
+    write_dataset(folder := http.root / "set", images(count))
+    with tarfile.open(shard := next(folder.glob("*.tar"))) as tar:
+        damaged = [member.offset_data for member in tar if member.name.endswith(".png")][::6]
+    with shard.open("r+b") as file:
+        for offset in damaged:
+            os.pwrite(file.fileno(), b"?", offset)
+    options = {"batch_size": 5, "rank": rank, "world_size": world_size, "on_error": "replace"}
+    alone, shared = (
+        loader(f"{http.url}/set", sf.Decode(), sf.Map(varied), workers=n, **options) for n in (0, 3)
+    )
+    assert plain(list(islice(alone, 2))) == plain(list(islice(shared, 2)))
+    shared.load_state_dict(state := alone.state_dict())
+    alone.load_state_dict(state)
+    for _ in range(2):
+        assert plain(list(shared)) == plain(list(alone))
+    assert shared.bad_samples == alone.bad_samples != []
+    assert (shared.stats.items, shared.stats.batches) == (alone.stats.items, alone.stats.batches)
+
+
+def test_a_fork_leaves_the_programs_own_filesystem_alone(s3):
+    own = weakref.ref(s3fs.S3FileSystem(**s3.options, default_block_size=6 << 20))
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: (gc.collect(), sys.exit(own() is None))
+    )
+    child.start()
+    child.join()
+    assert child.exitcode == 0
 
 
 def test_an_outage_is_never_taken_for_bad_samples_and_hides_the_keys(remote, s3_proxy):

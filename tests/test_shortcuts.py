@@ -167,3 +167,19 @@ def test_a_decoders_four_channels_are_painted_as_three_planes_are(height, width,
     warp.paint(pixels.transpose(2, 0, 1), own)
     warp.paint(pixels.transpose(2, 0, 1)[:3].copy(), expected)
     assert np.array_equal(own, expected)
+
+
+def test_remote_data_gets_processes_in_a_long_epoch(http, monkeypatch):
+    write_dataset(http.root / "set", images(16, (96, 96)))
+    source = sf.Shards(f"{http.url}/set")
+
+    def workers(source, **options):
+        return sf.Loader(sf.Pipeline(source, sf.Decode(), batch_size=3, **options)).workers
+
+    monkeypatch.setattr(pipeline_module, "own_cores", lambda: 16)
+    monkeypatch.setattr(sizing, "_can_fork", lambda: True)
+    monkeypatch.setattr(sizing, "_LEAST_BATCH_BYTES", int(source.dataset.sample_bytes))
+    assert workers(source) == 0
+    monkeypatch.setattr(sizing, "_ITEMS_PER_FORK", 1)
+    assert (workers(source), workers(source, shuffle=True)) == (4, 3)
+    assert workers(sf.Mix([sf.Pipeline(source)] * 2), shuffle=True) == 0

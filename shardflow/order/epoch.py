@@ -52,7 +52,8 @@ class Epoch:
         self._buckets = Interleave(bucket_steps.tolist(), self._key)
         self.steps = int(bucket_steps.sum())
 
-    def picks(self, steps: np.ndarray, rank: int, world_size: int) -> Picks:
+    def picks(self, steps: np.ndarray, rank: int, world_size: int, slots: range | None = None) -> Picks:
+        """`slots` keeps a part of each of the rank's batches."""
         batch = self._order.global_batch
         buckets, bucket_steps = self._buckets.locate(steps)
         sizes = np.minimum(batch, self._bucket_items[buckets] - bucket_steps * batch)
@@ -61,6 +62,8 @@ class Epoch:
         first_slots = rank * each + np.minimum(rank, larger_ranks)
         padded = counts == 0
         counts[padded], first_slots[padded] = 1, rank % sizes[padded]
+        if slots is not None:
+            counts, first_slots = (counts - slots.start).clip(0, len(slots)), first_slots + slots.start
 
         offsets = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
         positions = np.repeat(bucket_steps * batch + first_slots, counts) + offsets

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import is_dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -54,7 +54,9 @@ class Buffers:
 
     def keep(self, slot: int, item: Any) -> None:
         """Stack a finished item now, in its own thread and while it is still in the processor's cache."""
-        for name, value in item.items() if type(item) is dict else ():
+        if type(item) is not dict or torch.Tensor not in map(type, item.values()):
+            return
+        for name, value in item.items():
             if type(value) is not torch.Tensor or not _is_plain(value):
                 continue
             if buffer := self._buffers.get(name):
@@ -69,8 +71,38 @@ class Buffers:
             return self._buffers[name]
 
     def collate(self, items: Sequence[Any]) -> Any:
-        filled = {name: each.batch for name, each in self._buffers.items() if len(each.filled) == self._size}
-        return _collate_fields(items, filled) if filled else collate(items)
+        return _collate_fields(items, filled) if (filled := self._filled()) else collate(items)
+
+    def part(self, items: Sequence[Any]) -> "Part":
+        filled = self._filled()
+        return Part([item | dict.fromkeys(filled) for item in items] if filled else list(items), filled)
+
+    def _filled(self) -> dict[str, torch.Tensor]:
+        return {name: each.batch for name, each in self._buffers.items() if len(each.filled) == self._size}
+
+
+class Part(NamedTuple):
+    """Some slots of a batch. How a field collates depends on all of them, so that waits for `join`."""
+
+    items: list[Any]  # with None for the fields that are stacked
+    stacked: dict[str, torch.Tensor]
+
+
+def join(parts: Sequence[Part], empty: Empty) -> Any:
+    """What `collate` makes of all their items."""
+    parts, ready = [part for part in parts if part.items], {}
+    for name in dict.fromkeys(name for part in parts for name in part.stacked):
+        pieces = [part.stacked[name] for part in parts if name in part.stacked]
+        if len(pieces) == len(parts) and len({(piece.shape[1:], piece.dtype) for piece in pieces}) == 1:
+            buffer = _Buffer(sum(map(len, pieces)), pieces[0].shape[1:], pieces[0].dtype, empty)
+            np.concatenate([piece.flatten(1).view(torch.uint8).numpy() for piece in pieces], out=buffer.rows)
+            ready[name] = buffer.batch
+            continue
+        for part in parts:
+            for item, value in zip(part.items, part.stacked.get(name, ()), strict=False):
+                item[name] = value
+    items = [item for part in parts for item in part.items]
+    return _collate_fields(items, ready) if ready else collate(items)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

@@ -42,6 +42,7 @@ class Work:
     replace_bad: bool
     timeout: float
     decode_on_device: bool = False
+    in_parts: bool = False  # a step is some slots of a batch, and gives a `Part`
 
     def item(self, job: Job, room: Room | None, seconds: dict[str, float], bad: list[BadSample]) -> Any:
         """Finish a job or, under `on_error="replace"`, the first good substitute for it."""
@@ -83,24 +84,27 @@ class _Step:
         self.batch: Any = None
         self.done = threading.Event()
         self._slots, self._unfinished, self._lock = iter(range(len(jobs))), len(jobs), threading.Lock()
+        if not jobs:
+            self._collate(0)
 
     def help(self, stopped: threading.Event) -> None:
         """Take slots until none is left. Several threads may do so at once."""
         seconds: dict[str, float] = defaultdict(float)
-        finished, slot = 0, 0
+        finished, slot, buffers = 0, 0, self.buffers
+        bad: list[BadSample] = []
         for slot in self._slots:
             if stopped.is_set():
                 return
-            self.running[slot], bad = monotonic(), list[BadSample]()
+            self.running[slot] = monotonic()
             try:
-                room = partial(self.buffers.room, slot) if self.buffers else None
+                room = partial(buffers.room, slot) if buffers else None
                 self.items[slot] = self.work.item(self.jobs[slot], room, seconds, bad)
-                if self.buffers:
-                    self.buffers.keep(slot, self.items[slot])
+                if buffers:
+                    buffers.keep(slot, self.items[slot])
             except BaseException as error:
                 self.errors[slot] = error
             if bad:
-                self.bad[slot] = bad
+                self.bad[slot], bad = bad, []
             del self.running[slot]
             finished += 1
         with self._lock:
@@ -108,13 +112,16 @@ class _Step:
             self._unfinished -= finished
             if self._unfinished or not finished:
                 return
+        del buffers
         self._collate(slot)
 
     def _collate(self, slot: int) -> None:
         began, self.running[slot] = perf_counter(), monotonic()
         try:
             if not self.errors:
-                collate = self.buffers.collate if self.buffers else self.work.collate
+                collate = self.work.collate
+                if self.buffers:
+                    collate = self.buffers.part if self.work.in_parts else self.buffers.collate
                 self.batch = collate(self.items) if collate else self.items[0]
         except BaseException as error:
             self.errors[slot] = error

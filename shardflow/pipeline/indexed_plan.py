@@ -133,6 +133,11 @@ class IndexedPlan:
     def is_remote(self) -> bool:
         return not all(is_local(branch.dataset.root) for branch in self.branches)
 
+    @property
+    def reads_runs(self) -> bool:
+        """Whether a request serves the same slot of many steps."""
+        return self.is_remote and self._batching.shuffle and any(b.run_length > 1 for b in self.branches)
+
     def epoch(self, epoch: int, world_size: int) -> Epoch:
         supplies = []
         for branch, quota in zip(self.branches, self.quotas, strict=True):
@@ -162,20 +167,23 @@ class IndexedPlan:
         if not self.is_remote:
             return (request(jobs, together=False) for jobs in self._planned(share))
         world_size = share.topology.world_size
-        lanes = lane_count(self._batching.global_batch(world_size)) // world_size
-        run_length = max(branch.run_length for branch in self.branches)
-        return read_ahead(self._planned(share), lanes=lanes, run_length=run_length, processes=share.every)
+        batch = self._batching.global_batch(world_size)
+        slots = len(share.slots or range(batch // world_size))
+        lanes, parts = lane_count(batch) // batch * slots, -(-batch // world_size // slots)
+        horizon = lanes * max(branch.run_length for branch in self.branches) // share.every
+        return read_ahead(self._planned(share), lanes=lanes, horizon=horizon, processes=share.every * parts)
 
     def _planned(self, share: Share) -> Iterator[list[Job]]:
         rank, world_size = share.topology
         epoch = self.epoch(share.epoch, world_size)
-        per_step = self.rank_batch(world_size)
+        per_step = len(share.slots or range(self.rank_batch(world_size)))
         most = min(_CHUNK_ITEMS, _CHUNK_BYTES / max(branch.dataset.sample_bytes for branch in self.branches))
         has_windows = any(branch.items.has_windows for branch in self.branches)
         remaining, items = range(share.first, epoch.steps, share.every), most / 16
         while remaining:
             count, items = max(int(items // per_step), 1), min(items * 2, most)
-            picks, remaining = epoch.picks(np.array(remaining[:count]), rank, world_size), remaining[count:]
+            steps, remaining = np.array(remaining[:count]), remaining[count:]
+            picks = epoch.picks(steps, rank, world_size, share.slots)
             jobs = self.jobs(*picks[1:])
             for size in picks.step_sizes.tolist():
                 step = list(islice(jobs, size))

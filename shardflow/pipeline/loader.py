@@ -60,7 +60,7 @@ class Loader:
             "leave out workers, collate, Map and torchvision's transforms.",
         )
         if workers is None and not (threads or decode_on_device):
-            workers = default_workers(work, pipeline.cores, pipeline.topology.world_size)
+            workers = default_workers(work, pipeline.threads(), pipeline.topology.world_size)
         self.pipeline, self.workers = pipeline, workers or 0
         self.threads = threads or pipeline.threads(workers or 1)
         self.stats = Stats()

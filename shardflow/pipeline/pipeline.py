@@ -175,10 +175,6 @@ class Pipeline(IterableDataset):
         under_accelerate(self.topology.world_size)
         return outer_batch_size(self, self.batching.batched)
 
-    @property
-    def cores(self) -> int:
-        return min(own_cores(), _MAX_THREADS)
-
     def threads(self, processes: int = 1) -> int:
         """The default for each of so many processes."""
         return min(max(own_cores() // processes, 1), _MAX_THREADS) if self.work.plan.decodes_pictures else 1

@@ -40,6 +40,7 @@ class Share(NamedTuple):
     first: int
     every: int
     topology: Topology
+    slots: range | None = None  # of each step, if not all; a short step may have none of them
 
 
 class Plan(Protocol):

@@ -68,10 +68,10 @@ def _request_together(jobs: list[Job]) -> None:
 
 
 def read_ahead(
-    steps: Iterator[list[Job]], *, lanes: int, run_length: int, processes: int
+    steps: Iterator[list[Job]], *, lanes: int, horizon: int, processes: int
 ) -> Generator[list[Job]]:
     """Yields the same steps, with their requests made."""
-    planned = _Planned(steps, lanes * run_length // processes, _RUN_BYTES // processes // lanes)
+    planned = _Planned(steps, horizon, _RUN_BYTES // processes // lanes)
     requested: deque[list[Job]] = deque()
     items = size = 0
     try:
@@ -108,7 +108,9 @@ class _Planned:
         self._waiting: dict[tuple[int, int], Job] = {}
 
     def request_next(self) -> list[Job] | None:
-        while (not self.steps or self._items < self._horizon) and (jobs := next(self._more, None)):
+        while (not self.steps or self._items < self._horizon) and (
+            jobs := next(self._more, None)
+        ) is not None:
             self.steps.append(jobs)
             self._items += len(jobs)
             for job in jobs:

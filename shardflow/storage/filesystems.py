@@ -23,9 +23,6 @@ OBJECT_STORES = _EXTRAS.keys() - {"http", "https"}
 SIGNATURE_SECONDS = 3600
 _READ_AHEAD = 2 << 20
 
-# fsspec drops its instances after a fork, and their finalizers would then act on the parent's sockets.
-_kept_alive: dict[int, Any] = {}
-
 
 async def _new_session(**options: Any) -> Any:
     import aiohttp
@@ -47,8 +44,6 @@ def _open(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
     except ImportError as error:
         advice = f"run `pip install 'shardflow[{_EXTRAS[name]}]'`." if name in _EXTRAS else str(error)
         raise UsageError(f"{name}:// URLs need another package; {advice}") from None
-    if filesystem.async_impl:
-        _kept_alive[id(filesystem)] = filesystem
     return filesystem, path
 
 

@@ -6,6 +6,7 @@ import builtins
 import functools
 import glob
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Iterable, Mapping
@@ -163,12 +164,23 @@ class Storage:
 
 _storages: weakref.WeakSet[Storage] = weakref.WeakSet()
 _inherited: list[object] = []
+_filesystems: list[object] = []
+
+
+def _before_fork() -> None:
+    """A child's fsspec drops every cached instance, whose finalizers would act on the parent's sockets."""
+    classes = [fsspec.AbstractFileSystem] if (fsspec := sys.modules.get("fsspec.spec")) else []
+    for cls in classes:
+        classes += cls.__subclasses__()
+        _filesystems.extend(cls._cache.values())
 
 
 def _after_fork() -> None:
+    _inherited.extend(_filesystems)
+    _filesystems.clear()
     for storage in _storages:
         _inherited.append(storage._remote_files)  # closing the parent's connections here would disturb it
         storage._start_afresh()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(before=_before_fork, after_in_parent=_filesystems.clear, after_in_child=_after_fork)
