@@ -41,6 +41,7 @@ def measure(workload: str, names: list[str], folder: Path, rounds: int, cores: i
         for name, turns in race(contenders, rounds).items():
             results[name]["per_second"] = [turn.items / turn.wall_seconds for turn in turns]
             results[name]["memory"] = contenders[name].memory
+            results[name]["memory_with_queued"] = contenders[name].memory_with_queued
             contenders[name].close()
     return results
 
@@ -52,13 +53,14 @@ def spread(rates: list[float]) -> str:
 
 def report(results: dict[str, dict], targets: dict[str, float], cores: int) -> None:
     ours = [name for name in targets if name in results]
-    on_all = f"{f'per second, {cores} cores':>30}{'over 1':>8}{'MB':>6}"
+    on_all = f"{f'per second, {cores} cores':>30}{'over 1':>8}{'MB':>6}{'+queued':>8}"
     print(f"{'':44}{'per CPU second':>30}{on_all}  {' | '.join(ours)}")
     for name, result in results.items():
         line = f"{name:44}{spread(result['per_cpu_second']):>30}"
         if "memory" in result:
             scaling = median(result["per_second"]) / median(result["per_second_on_one"])
             line += f"{spread(result['per_second']):>30}{scaling:7.2f}x{result['memory'] / 1e6:6.0f}"
+            line += f"{result['memory_with_queued'] / 1e6:8.0f}"
         ratios = (median(results[own]["per_cpu_second"]) / median(result["per_cpu_second"]) for own in ours)
         print(line, " " + " | ".join(f"{ratio:.2f}x" for ratio in ratios))
     print("Targets:", ", ".join(f"{name} {targets[name]:g}x" for name in ours), flush=True)

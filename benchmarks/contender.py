@@ -4,15 +4,18 @@ import contextlib
 import importlib
 import multiprocessing
 import os
+import re
 import sys
 import threading
 import time
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import psutil
 
 TURN_SECONDS = 1.5
@@ -35,7 +38,7 @@ class Contender:
         imported = memory_bytes(self._process.pid)
         with peak_memory(self._process.pid) as peak:
             self.turn()  # also warms it up
-        self.memory = peak[0] - imported
+        self.memory, self.memory_with_queued = (peak - imported).tolist()
 
     def turn(self) -> Turn:
         self._pipe.send(True)
@@ -81,23 +84,30 @@ def cpu_seconds() -> float:
     return time.process_time() + sum(os.times()[2:4]) + sum(sum(child.cpu_times()[:4]) for child in children)
 
 
-def memory_bytes(pid: int) -> int:
-    """PSS of a process and its children, without mapped files, which other contenders share."""
-    total = 0
+def memory_bytes(pid: int) -> np.ndarray:
+    """PSS of a process and its children, without mapped files, which other contenders share.
+
+    Then the same with all of the machine's shared memory in place of what they have mapped, since a batch
+    that waits in a DataLoader's queue is mapped nowhere.
+    """
+    total = Counter()
     for process in [root := psutil.Process(pid), *root.children(recursive=True)]:
         with contextlib.suppress(OSError):
-            lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()
-            total += sum(int(line.split()[1]) for line in lines if line.startswith(("Pss_Anon", "Pss_Shmem")))
-    return total << 10
+            total.update(_sizes(f"/proc/{process.pid}/smaps_rollup"))
+    return total["Pss_Anon"] + np.array([total["Pss_Shmem"], _sizes("/proc/meminfo")["Shmem"]])
+
+
+def _sizes(path: str) -> dict[str, int]:
+    return {name: int(size) << 10 for name, size in re.findall(r"(\w+): +(\d+) kB", Path(path).read_text())}
 
 
 @contextlib.contextmanager
-def peak_memory(pid: int) -> Iterator[list[int]]:
-    peak, done = [0], threading.Event()
+def peak_memory(pid: int) -> Iterator[np.ndarray]:
+    peak, done = np.zeros(2, np.int64), threading.Event()
 
     def watch() -> None:
         while not done.wait(0.03):
-            peak[0] = max(peak[0], memory_bytes(pid))
+            np.maximum(peak, memory_bytes(pid), out=peak)
 
     (watcher := threading.Thread(target=watch)).start()
     try:

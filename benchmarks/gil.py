@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.scratch import add_arguments, prepared
 
-WORKLOADS, SECONDS, RATE = ["videos", "frames", "images"], 5, 200
+WORKLOADS, SECONDS, RATE = ["videos", "frames", "images", "grounding", "vace", "clips", "manifest"], 5, 200
 
 
 def load_for_ever(workload: str, contender: str, folder: str) -> None:
@@ -52,7 +52,9 @@ def main() -> None:
         with prepared(arguments, workload, module.prepare) as folder:
             for contender in module.TARGETS:
                 held = share(workload, contender, folder)
-                print(f"{workload:8}{contender:22}{held:6.1%}: enough for {1 / held:.0f} threads", flush=True)
+                print(
+                    f"{workload:10}{contender:22}{held:6.1%}: enough for {1 / held:.0f} threads", flush=True
+                )
 
 
 if __name__ == "__main__":

@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader
 import shardflow as sf
 from shardflow.codecs import pool
 from shardflow.codecs.rgb_image import image_memory, rgb_image
-from shardflow.pipeline.memory import shared_memory
+from shardflow.pipeline.batch import Buffers
+from shardflow.pipeline.memory import plain_memory, shared_memory
 from tests.datasets import images, plain, write_dataset
 
 MB = 1 << 20
@@ -127,3 +128,19 @@ def test_changing_an_image_leaves_another_of_the_same_frame_alone():
     assert [image.getpixel((0, 0)) for image in images] == [(1, 2, 3), (255, 0, 0), (0, 0, 255), (255,) * 3]
     memory[0, 0, 0] = 9
     assert images[3].getpixel((0, 0)) == (9, 255, 255)  # it was not copied
+
+
+def test_a_field_of_many_sizes_reserves_no_batch_until_it_stacks_again():
+    asked, ragged = [], set()
+
+    def batch(*sizes):
+        buffers = Buffers(len(sizes), lambda size: asked.append(size) or plain_memory(size), ragged)
+        items = [{"image": torch.full((size, 1024), size)} for size in sizes]
+        for slot, item in enumerate(items):
+            buffers.keep(slot, item)
+        images = buffers.collate(items)["image"]
+        assert [(len(image), int(image.min())) for image in images] == [(size, size) for size in sizes]
+        return type(images), len(asked)
+
+    assert [batch(8, 9), batch(9, 8)] == [(list, 1), (list, 1)]
+    assert [batch(8, 8), batch(9, 9)] == [(torch.Tensor, 1), (torch.Tensor, 2)]

@@ -8,6 +8,7 @@ There is no lock here: a block can come back in the middle of any call, through 
 import math
 import os
 from collections import defaultdict, deque
+from time import monotonic
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +31,7 @@ class Pool:
 
     def __init__(self) -> None:
         self._idle: defaultdict[int, deque[_Block]] = defaultdict(deque)
+        self._last_asked: dict[int, float] = {}
         self.idle_bytes = self._lent_bytes = self._most_lent_bytes = 0
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
@@ -41,13 +43,14 @@ class Pool:
         step = 1 << size.bit_length() - 4  # sizes within an eighth of each other share blocks
         size += -size % step
         self._lent_bytes += size
+        self._last_asked[size] = monotonic()
         block = self._take(size) or self._fresh(size)
         interface = {"data": (block.address, False), "shape": shape, "typestr": dtype.str, "version": 3}
         return np.asarray(_Loan(self, block, interface))
 
     def release(self, keep: int = 0) -> None:
-        """Give idle memory back to the system, but for `keep` bytes."""
-        for size in list(self._idle):
+        """Give idle memory back to the system, but for `keep` bytes of the sizes last asked for."""
+        for size in sorted(self._last_asked, key=self._last_asked.__getitem__):
             while self.idle_bytes > keep and self._take(size):
                 pass
 
@@ -87,7 +90,7 @@ def keep_scratch_memory() -> None:
 
     glibc hands a freed block to the system unless it has seen a larger one freed, up to 32 MB (mallopt(3)).
     """
-    np.empty(30 << 20, np.uint8)
+    np.empty(16 << 20, np.uint8)
 
 
 POOL = Pool()

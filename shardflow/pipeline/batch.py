@@ -39,18 +39,22 @@ class _Buffer:
 
 
 class Buffers:
-    """One tensor for each picture field, and for each other field of large tensors."""
+    """One tensor for each picture field, and for each other field of large tensors.
 
-    def __init__(self, size: int, empty: Empty) -> None:
-        self._size, self._empty = size, empty
+    `ragged` is kept from batch to batch: the fields that did not stack last time, and so get no tensor.
+    """
+
+    def __init__(self, size: int, empty: Empty, ragged: set[str]) -> None:
+        self._size, self._empty, self._ragged = size, empty, ragged
         self._buffers: dict[str, _Buffer] = {}
         self._lock = threading.Lock()
 
     def room(self, slot: int, name: str, shape: tuple[int, ...]) -> np.ndarray:
         """For a decoder to paint into."""
         buffer = self._buffers.get(name) or self._buffer(name, shape, torch.uint8)
-        fits = buffer.shape == shape and buffer.dtype == torch.uint8
-        return buffer.rows[slot].reshape(shape) if fits else pooled(shape, np.uint8)
+        if buffer and buffer.shape == shape and buffer.dtype == torch.uint8:
+            return buffer.rows[slot].reshape(shape)
+        return pooled(shape, np.uint8)
 
     def keep(self, slot: int, item: Any) -> None:
         """Stack a finished item now, in its own thread and while it is still in the processor's cache."""
@@ -59,26 +63,32 @@ class Buffers:
         for name, value in item.items():
             if type(value) is not torch.Tensor or not _is_plain(value):
                 continue
-            if buffer := self._buffers.get(name):
+            buffer = self._buffers.get(name)
+            if not buffer and value.nbytes >= _LEAST_BYTES:
+                buffer = self._buffer(name, tuple(value.shape), value.dtype)
+            if buffer:
                 item[name] = buffer.keep(slot, value)
-            elif value.nbytes >= _LEAST_BYTES:
-                item[name] = self._buffer(name, tuple(value.shape), value.dtype).keep(slot, value)
 
-    def _buffer(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> _Buffer:
+    def _buffer(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> _Buffer | None:
         with self._lock:
-            if name not in self._buffers:
+            if name not in self._buffers and name not in self._ragged:
                 self._buffers[name] = _Buffer(self._size, shape, dtype, self._empty)
-            return self._buffers[name]
+            return self._buffers.get(name)
 
     def collate(self, items: Sequence[Any]) -> Any:
-        return _collate_fields(items, filled) if (filled := self._filled()) else collate(items)
+        batch = _collate_fields(items, filled) if (filled := self._filled()) else collate(items)
+        if self._ragged and type(batch) is dict:
+            self._ragged -= {name for name, value in batch.items() if type(value) is torch.Tensor}
+        return batch
 
     def part(self, items: Sequence[Any]) -> "Part":
         filled = self._filled()
         return Part([item | dict.fromkeys(filled) for item in items] if filled else list(items), filled)
 
     def _filled(self) -> dict[str, torch.Tensor]:
-        return {name: each.batch for name, each in self._buffers.items() if len(each.filled) == self._size}
+        filled = {name: each.batch for name, each in self._buffers.items() if len(each.filled) == self._size}
+        self._ragged |= self._buffers.keys() - filled.keys()
+        return filled
 
 
 class Part(NamedTuple):

@@ -73,9 +73,9 @@ class Result(NamedTuple):
 class _Step:
     """One batch in the making. Whichever thread finishes its last item collates it."""
 
-    def __init__(self, work: Work, jobs: list[Job], empty: Empty) -> None:
+    def __init__(self, work: Work, jobs: list[Job], empty: Empty, ragged: set[str]) -> None:
         self.work, self.jobs = work, jobs
-        self.buffers = Buffers(len(jobs), empty) if work.batched and work.collate is None else None
+        self.buffers = Buffers(len(jobs), empty, ragged) if work.batched and work.collate is None else None
         self.items: list[Any] = [None] * len(jobs)
         self.errors: dict[int, BaseException] = {}
         self.bad: dict[int, list[BadSample]] = {}
@@ -163,6 +163,7 @@ class _Executor:
         self._room = threading.Condition()
         self._steps_ahead = self._items_ahead = 0
         self._batch_bytes = 0  # of the largest so far
+        self._ragged: set[str] = set()
         self._stopped = threading.Event()
         self._threads: list[threading.Thread] = []
         self._process = os.getpid()
@@ -210,7 +211,7 @@ class _Executor:
             with closing(steps):
                 began = perf_counter()
                 for jobs in steps:
-                    step = _Step(self._work, jobs, self._empty)
+                    step = _Step(self._work, jobs, self._empty, self._ragged)
                     step.stats.seconds["plan"] = perf_counter() - began
                     with self._room:
                         self._room.wait_for(self._may_continue)
