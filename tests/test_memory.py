@@ -144,3 +144,14 @@ def test_a_field_of_many_sizes_reserves_no_batch_until_it_stacks_again():
 
     assert [batch(8, 9), batch(9, 8)] == [(list, 1), (list, 1)]
     assert [batch(8, 8), batch(9, 9)] == [(torch.Tensor, 1), (torch.Tensor, 2)]
+
+
+@pytest.mark.parametrize("options", [{}, {"batch_size": 2}])
+def test_sizes_may_be_numpys_integers(tmp_path, options):
+    source = sf.Shards(write_dataset(tmp_path, images(2, (400, 400), "jpg")))
+
+    def batches(side):
+        stages = sf.Augment(sf.RandomCrop(side)), sf.Resize(side + 1, side + 1)
+        return plain(list(sf.Pipeline(source, sf.Decode(), *stages, **options)))
+
+    assert batches(np.int64(256)) == batches(256)

@@ -41,7 +41,7 @@ def decode(
                 file, (top, left, height, width) = tiles
         elif bottom < height:
             file, height = bytearray(data), bottom
-            file[header.height_offset : header.height_offset + 2] = height.to_bytes(2)
+            file[header.height_offset : header.height_offset + 2] = int(height).to_bytes(2)
     shape = (-(-height // reduction), -(-width // reduction), 4)
     pixels = image_memory(*shape[:2]) if for_pil else np.empty(shape, np.uint8)
     try:

@@ -37,7 +37,7 @@ class Pool:
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         """Like `np.empty`. The memory comes back when the last array or tensor on it is dropped."""
         dtype = np.dtype(dtype)
-        size = math.prod(shape) * dtype.itemsize
+        size = int(math.prod(shape)) * dtype.itemsize
         if size < _SMALLEST_BYTES:
             return np.empty(shape, dtype)
         step = 1 << size.bit_length() - 4  # sizes within an eighth of each other share blocks

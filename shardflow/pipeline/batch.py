@@ -116,7 +116,8 @@ def join(parts: Sequence[Part], empty: Empty) -> Any:
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu and tensor.layout is torch.strided and not (tensor.requires_grad or tensor.is_nested)
+    special = tensor.requires_grad or tensor.is_nested or tensor.is_quantized
+    return tensor.is_cpu and tensor.layout is torch.strided and not special
 
 
 def pixel_bytes(value: Any) -> int:
