@@ -169,6 +169,15 @@ def test_a_decoders_four_channels_are_painted_as_three_planes_are(height, width,
     assert np.array_equal(own, expected)
 
 
+def test_small_frames_count_as_small_however_many_a_sample_has(tmp_path, monkeypatch):
+    source = sf.Shards(write_dataset(tmp_path, frame_folders([60] * 8)))
+    monkeypatch.setattr(pipeline_module, "own_cores", lambda: 8)
+    monkeypatch.setattr(sizing, "_can_fork", lambda: True)
+    monkeypatch.setattr(sizing, "_ITEMS_PER_FORK", 1)
+    assert source.dataset.sample_bytes > 3 * sizing._PICTURE_BYTES_PER_THREAD
+    assert sf.Loader(sf.Pipeline(source, sf.Decode(), batch_size=8)).workers == 8
+
+
 def test_remote_data_gets_processes_in_a_long_epoch(http, monkeypatch):
     write_dataset(http.root / "set", images(16, (96, 96)))
     source = sf.Shards(f"{http.url}/set")

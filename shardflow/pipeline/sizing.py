@@ -17,8 +17,8 @@ from shardflow.stages.to_pil import ToPIL
 from shardflow.stages.views import EachView
 from shardflow.storage.urls import protocol
 
-# An item holds the GIL for about 0.2 ms, and decodes without it for about that long for each 12 kB.
-_SAMPLE_BYTES_PER_THREAD = 24 << 10
+# A picture holds the GIL for about 0.2 ms, and decodes without it for about that long for each 12 kB.
+_PICTURE_BYTES_PER_THREAD = 24 << 10
 _THREADS_PER_PROCESS = 4
 _ITEMS_PER_FORK = 1000  # small ones, which take ten times as long as starting a worker does
 _LEAST_BATCH_BYTES = 256 << 10  # as stored; a smaller batch loads about as quickly as it changes process
@@ -29,19 +29,26 @@ _SHARED_MEMORY_BYTES = 2 << 30  # a container may have 64 MB, and a worker that 
 def default_workers(work: Work, cores: int, world_size: int) -> int:
     """Processes where a thread on each core would queue for the GIL, provided that nobody could tell."""
     plan = work.plan
-    if work.collate or not isinstance(plan, IndexedPlan):
+    if cores == 1 or work.collate or not isinstance(plan, IndexedPlan):
         return 0
     sample_bytes = np.average([branch.dataset.sample_bytes for branch in plan.branches], weights=plan.quotas)
     batch_bytes, items = sample_bytes * plan.rank_batch(world_size), sum(plan.quotas) / world_size / cores
     threads = _THREADS_PER_PROCESS
     if items >= _ITEMS_PER_FORK * (10 if plan.is_remote else 1):  # there each worker makes a client, too
-        threads = min(max(int(sample_bytes // _SAMPLE_BYTES_PER_THREAD), 1), threads)
+        picture_bytes = np.average(list(map(_picture_bytes, plan.branches)), weights=plan.quotas)
+        threads = min(max(int(picture_bytes // _PICTURE_BYTES_PER_THREAD), 1), threads)
     workers = -(-cores // threads)
     if plan.reads_runs:  # each worker sends its part of every batch; a mix's runs do not keep to a slot
         workers = min(workers, int(batch_bytes // _LEAST_BATCH_BYTES)) if len(plan.branches) == 1 else 0
     if workers < 2 or batch_bytes < _LEAST_BATCH_BYTES or (plan.is_remote and items < _ITEMS_PER_FORK):
         return 0
     return workers if _can_fork() and all(map(_survives_a_fork, plan.branches)) else 0
+
+
+def _picture_bytes(branch: Branch) -> float:
+    """Of a still, a frame or a whole video, going by how many the first sample has."""
+    _, record = next(branch.dataset.records(np.zeros(1, np.int64)))
+    return branch.dataset.sample_bytes / max(np.count_nonzero(record.members["height"]), 1)
 
 
 def start_method() -> str:

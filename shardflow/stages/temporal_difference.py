@@ -64,7 +64,7 @@ class _Differences(Derived):
     def load(self, requests: Sequence[Pending], read: Read, allocate: Allocate | None) -> list[Any]:
         sources, pairs = zip(*map(self._source, requests), strict=True)
         results = []
-        loaded = self.video.stored.load(sources, read, None)
+        loaded = self.video.stored.load(sources, read, _scratch)
         for request, source, own, frames in zip(requests, sources, pairs, loaded, strict=True):
             frames = after_steps(source, frames)
             size = frames.shape[-2], frames.shape[-1]
@@ -84,6 +84,10 @@ class _Differences(Derived):
         if warp := request.warp:
             source = source.transformed(Warp.crop(warp.source, warp.box, warp.box[2:]), Kind.PICTURE)
         return source, places.reshape(-1, 2)
+
+
+def _scratch(shape: tuple[int, ...]) -> np.ndarray:
+    return np.empty(shape, np.uint8)  # every crop has another size, so the pool would keep many
 
 
 def _pairs(indices: np.ndarray, total: int) -> np.ndarray:
