@@ -36,7 +36,7 @@ def main() -> None:
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     bars = dict(zip(*reversed(axes.get_legend_handles_labels()), strict=True))
-    axes.legend(bars.values(), bars, loc="lower right", frameon=False)
+    axes.legend(bars.values(), bars, loc="upper right", frameon=False)
     figure.savefig(arguments.picture, dpi=110)
 
 

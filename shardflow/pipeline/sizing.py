@@ -48,7 +48,7 @@ def default_workers(work: Work, cores: int, world_size: int) -> int:
 def _picture_bytes(branch: Branch) -> float:
     """Of a still, a frame or a whole video, going by how many the first sample has."""
     _, record = next(branch.dataset.records(np.zeros(1, np.int64)))
-    return branch.dataset.sample_bytes / max(np.count_nonzero(record.members["height"]), 1)
+    return branch.dataset.sample_bytes / (int(np.count_nonzero(record.members["height"])) or 1)
 
 
 def start_method() -> str:
