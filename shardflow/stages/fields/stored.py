@@ -22,6 +22,7 @@ from shardflow.stages.fields.warp import Warp
 # A reduced JPEG keeps this much more resolution than the result needs. With less, fine detail
 # would differ visibly from that of a full decode and resize.
 _HEADROOM = 1.35
+_RUN_BYTES = 4 << 20
 
 Decoded = Iterator[tuple[int, np.ndarray, jpeg.Part]]  # frame number, [C, H, W], and where that lies
 
@@ -123,7 +124,7 @@ class Frames(ABC):
             for position, index in enumerate(self.indices(request)):
                 uses.setdefault(index, []).append((number, position))
         outs: list[np.ndarray] = []
-        for index, pixels, part in self._decode(sorted(uses), read, field.kind, warps):
+        for index, pixels, part in _in_runs(self._decode(sorted(uses), read, field.kind, warps)):
             outs = outs or [self._room(*pair, pixels, allocate) for pair in zip(requests, warps, strict=True)]
             if field.kind != Kind.PICTURE and not (
                 len(pixels) == outs[0].shape[-3] and np.can_cast(pixels.dtype, outs[0].dtype)
@@ -151,6 +152,17 @@ class Frames(ABC):
         if request.field.kind != Kind.PICTURE:
             return pooled((*frames, len(pixels), *warp.canvas), _computable(pixels.dtype))
         return _picture_room((*frames, 3, *warp.canvas), allocate)
+
+
+def _in_runs(frames: Decoded) -> Decoded:
+    """Decode several small frames, then paint them. Each half's code then stays in the processor's cache."""
+    run, size = [], 0
+    for frame in frames:
+        run.append(frame)
+        if (size := size + frame[1].nbytes) >= _RUN_BYTES:
+            yield from run
+            run, size = [], 0
+    yield from run
 
 
 def _picture_room(shape: tuple[int, ...], allocate: Allocate | None) -> np.ndarray:
