@@ -90,17 +90,17 @@ class _Step:
     def help(self, stopped: threading.Event) -> None:
         """Take slots until none is left. Several threads may do so at once."""
         seconds: dict[str, float] = defaultdict(float)
-        finished, slot, buffers = 0, 0, self.buffers
+        finished, slot = 0, 0
         bad: list[BadSample] = []
         for slot in self._slots:
             if stopped.is_set():
                 return
             self.running[slot] = monotonic()
             try:
-                room = partial(buffers.room, slot) if buffers else None
+                room = partial(self.buffers.room, slot) if self.buffers else None
                 self.items[slot] = self.work.item(self.jobs[slot], room, seconds, bad)
-                if buffers:
-                    buffers.keep(slot, self.items[slot])
+                if self.buffers:
+                    self.buffers.keep(slot, self.items[slot])
             except BaseException as error:
                 self.errors[slot] = error
             if bad:
@@ -112,7 +112,6 @@ class _Step:
             self._unfinished -= finished
             if self._unfinished or not finished:
                 return
-        del buffers
         self._collate(slot)
 
     def _collate(self, slot: int) -> None:

@@ -12,9 +12,9 @@ from shardflow.stages.augment.foreign import Foreign
 from shardflow.stages.each_frame import EachFrame
 from shardflow.stages.grounding.to_datapoint import ToDatapoint
 from shardflow.stages.map import Map
-from shardflow.stages.stage import Stage
+from shardflow.stages.stage import Stage, is_built_in
 from shardflow.stages.to_pil import ToPIL
-from shardflow.stages.views import EachView
+from shardflow.stages.views import unwrapped
 from shardflow.storage.urls import protocol
 
 # A picture holds the GIL for about 0.2 ms, and decodes without it for about that long for each 12 kB.
@@ -31,6 +31,8 @@ def default_workers(work: Work, cores: int, world_size: int) -> int:
     plan = work.plan
     if cores == 1 or work.collate or not isinstance(plan, IndexedPlan):
         return 0
+    if not all(map(_survives_a_fork, plan.branches)):
+        return 0
     sample_bytes = np.average([branch.dataset.sample_bytes for branch in plan.branches], weights=plan.quotas)
     batch_bytes, items = sample_bytes * plan.rank_batch(world_size), sum(plan.quotas) / world_size / cores
     threads = _THREADS_PER_PROCESS
@@ -42,7 +44,7 @@ def default_workers(work: Work, cores: int, world_size: int) -> int:
         workers = min(workers, int(batch_bytes // _LEAST_BATCH_BYTES)) if len(plan.branches) == 1 else 0
     if workers < 2 or batch_bytes < _LEAST_BATCH_BYTES or (plan.is_remote and items < _ITEMS_PER_FORK):
         return 0
-    return workers if _can_fork() and all(map(_survives_a_fork, plan.branches)) else 0
+    return workers if _can_fork() else 0
 
 
 def _picture_bytes(branch: Branch) -> float:
@@ -63,10 +65,8 @@ def _survives_a_fork(branch: Branch) -> bool:
 
 def _is_movable(stage: Stage) -> bool:
     """A user's function may not survive a fork, and PIL images would be copied through a pipe."""
-    if isinstance(stage, EachView):
-        return _is_movable(stage.stage)
-    is_ours = type(stage).__module__.startswith("shardflow.")
-    return is_ours and not isinstance(stage, Map | Foreign | EachFrame | ToPIL | ToDatapoint)
+    stage = unwrapped(stage)
+    return is_built_in(stage) and not isinstance(stage, Map | Foreign | EachFrame | ToPIL | ToDatapoint)
 
 
 def _can_fork() -> bool:

@@ -75,7 +75,7 @@ def vace_windows(
         stages.append(Threshold(MASK, invert=invert_mask))
     if height:
         stages.append(Resize(height, width, crop=True, fields=footage))
-    if REFERENCE in source.get("fields", fields):
+    if REFERENCE in (source.get("fields", fields) or ()):
         stages.append(Letterbox(fill=255, antialias=False, fields=[REFERENCE]))
     if controls:
         stages.append(Composite(controls, CONTROL, mode=composite, palettes=palettes))

@@ -66,7 +66,7 @@ class Composite(Edit):
     def _composite(self, position: int, *frames: np.ndarray) -> np.ndarray:
         for frame in frames[1:]:
             check_matches("size", frame.shape[1:], frames[0].shape[1:])
-        result = _MODES[self.mode](list(map(self._levels, self.layers, frames)))
+        result = _MODES[self.mode]([self._levels(*pair) for pair in zip(self.layers, frames, strict=True)])
         return result if len(result) == 3 else np.broadcast_to(result, (3, *result.shape[1:]))
 
     def _levels(self, name: str, frame: np.ndarray) -> np.ndarray:

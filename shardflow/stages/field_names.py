@@ -12,16 +12,16 @@ from shardflow.stages.chain import Chain
 from shardflow.stages.composite import Composite
 from shardflow.stages.grounding.frames import Tile
 from shardflow.stages.map import Map
-from shardflow.stages.stage import Stage
-from shardflow.stages.views import EachView
+from shardflow.stages.stage import Stage, is_built_in
+from shardflow.stages.views import unwrapped
 
 _RASTER_EXTENSIONS = {*picture.EXTENSIONS, *video.EXTENSIONS, "npy"}
 
 
 def check_field_names(layouts: Sequence[Layout], chains: Sequence[Chain]) -> None:
     """In a mix, it is enough that one source has the field."""
-    stages = [each.stage if isinstance(each, EachView) else each for chain in chains for each in chain.stages]
-    if not all(isinstance(stage, Op) or type(stage).__module__.startswith("shardflow.") for stage in stages):
+    stages = [unwrapped(stage) for chain in chains for stage in chain.stages]
+    if not all(isinstance(stage, Op) or is_built_in(stage) for stage in stages):
         return  # a user's stage may add any field
     by_member = any(layout.names is None for layout in layouts)
     if by_member and any(isinstance(stage, AssembleScene) and not stage.views for stage in stages):

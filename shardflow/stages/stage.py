@@ -89,6 +89,10 @@ def _eagerly(stage: Stage, samples: Iterable[Item]) -> Iterator[Item]:
             yield stage.apply(item, Random(random.getrandbits(64)))
 
 
+def is_built_in(stage: Stage) -> bool:
+    return type(stage).__module__.startswith("shardflow.")
+
+
 def checked(stage: Any) -> Stage:
     if isinstance(stage, type):
         raise UsageError(f"{stage.__name__} is not a stage but a class; write {stage.__name__}(...).")

@@ -9,7 +9,7 @@ import torch
 from shardflow.sample import FIELDS, FRAME_INDICES, Box, Item, Kind, Span
 from shardflow.stages.fields import edits
 from shardflow.stages.fields.pending import Allocate, Derived, Pending, Read, after_steps
-from shardflow.stages.fields.stored import Frames
+from shardflow.stages.fields.stored import Frames, picture_room
 from shardflow.stages.fields.warp import Warp
 from shardflow.stages.stage import Edit, require
 
@@ -69,8 +69,7 @@ class _Differences(Derived):
             frames = after_steps(source, frames)
             size = frames.shape[-2], frames.shape[-1]
             warp = (request.warp or Warp.resize(size, size))._replace(source=size, box=Box(0, 0, *size))
-            shape = (len(own), 3, *warp.canvas)
-            result = allocate(shape) if allocate else np.empty(shape, np.uint8)
+            result = picture_room((len(own), 3, *warp.canvas), allocate)
             for out, difference in zip(result, _subtract(frames, own), strict=True):
                 warp.paint(difference, out)
             results.append(torch.from_numpy(result))

@@ -66,6 +66,11 @@ class EachView(Stage):
         return join_views(item, [self.stage.apply(view, rng) for view in split_views(item, self.count)])
 
 
+def unwrapped(stage: Stage) -> Stage:
+    """The stage that does the work, inside however many `Views`."""
+    return unwrapped(stage.stage) if isinstance(stage, EachView) else stage
+
+
 def split_views(item: Item, count: int) -> list[Item]:
     stacked = {name: field for name, field in edits.fields_of(item).items() if field.stacked}
     shared = item | {FIELDS: item[FIELDS] | _restacked(stacked, -1)}

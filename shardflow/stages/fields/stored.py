@@ -151,7 +151,7 @@ class Frames(ABC):
         frames = (len(self.indices(request)),) if request.field.axis else ()
         if request.field.kind != Kind.PICTURE:
             return pooled((*frames, len(pixels), *warp.canvas), _computable(pixels.dtype))
-        return _picture_room((*frames, 3, *warp.canvas), allocate)
+        return picture_room((*frames, 3, *warp.canvas), allocate)
 
 
 def _in_runs(frames: Decoded) -> Decoded:
@@ -165,7 +165,7 @@ def _in_runs(frames: Decoded) -> Decoded:
     yield from run
 
 
-def _picture_room(shape: tuple[int, ...], allocate: Allocate | None) -> np.ndarray:
+def picture_room(shape: tuple[int, ...], allocate: Allocate | None) -> np.ndarray:
     return allocate(shape) if allocate else pooled(shape, np.uint8)
 
 
@@ -195,7 +195,7 @@ class Pictures(Frames):
             return super().load(requests, read, allocate)
         # A small still decodes so quickly that matching frames to requests would add a tenth.
         pixels, part = picture.decode_rgb(self.file(0, read), reduction=reduction_for(warp), box=warp.box)
-        out = _picture_room((3, *warp.canvas), allocate)
+        out = picture_room((3, *warp.canvas), allocate)
         warp.paint(pixels.transpose(2, 0, 1), out, part)
         return [torch.from_numpy(out)]
 
